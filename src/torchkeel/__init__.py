@@ -1,0 +1,1 @@
+"""A device runtime for PyTorch. Importing it changes nothing."""

@@ -1,0 +1,3 @@
+from torchkeel.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, sizes, whole-file writes and the import hook."""

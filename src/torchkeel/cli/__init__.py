@@ -1,0 +1,57 @@
+"""The `torchkeel` command. Errors become exit codes here and nowhere else.
+
+Each command is a module with `add_arguments(parser)` and `execute(arguments)`. Only the chosen one
+is imported, and the parser is argparse, because `run` adds its own start-up to every program.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from torchkeel.base.errors import TorchkeelError, UsageError
+from torchkeel.base.text import printable
+from torchkeel.cli.exit_code import ExitCode
+
+_COMMANDS: dict[str, str] = {}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except TorchkeelError as error:
+        print(f"torchkeel: {printable(str(error))}", file=sys.stderr)
+        return ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED
+    except KeyboardInterrupt:
+        return ExitCode.INTERRUPTED
+    except BrokenPipeError:
+        # The reader has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ExitCode.FAILED
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] not in _COMMANDS:
+        return _show_overview(argv)
+    name = argv[0]
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"torchkeel {name}", description=_COMMANDS[name], allow_abbrev=False
+    )
+    command.add_arguments(parser)
+    code: ExitCode = command.execute(parser.parse_args(argv[1:]))
+    return code
+
+
+def _show_overview(argv: list[str]) -> int:
+    from importlib.metadata import version
+
+    parser = argparse.ArgumentParser(prog="torchkeel", description="A device runtime for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"torchkeel {version('torchkeel')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(argv)
+    parser.print_help(sys.stderr)
+    return ExitCode.USAGE

@@ -1,0 +1,1 @@
+"""One memory API over cpu, cuda and xpu."""

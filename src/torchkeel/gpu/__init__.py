@@ -1,0 +1,1 @@
+"""A model of PyTorch's CUDA and XPU caching allocators."""

@@ -1,0 +1,1 @@
+"""Device profiles, the host's limits, capabilities and gates."""

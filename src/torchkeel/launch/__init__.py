@@ -1,0 +1,1 @@
+"""Starts a user's program, and its children, under the runtime."""

@@ -1,0 +1,1 @@
+"""PyTorch's snapshot format, its statistics, and what can be learnt from them."""
