@@ -311,6 +311,7 @@ class CachingAllocator:
             total=self.supply.driver.total,
             free=self.supply.available,
             limit=self.limit,
+            expandable=self.settings.expandable_segments,
             allocated=self.counters.all.allocated_bytes.current,
             reserved=self.supply.reserved,
             cached_in_private_pools=sum(

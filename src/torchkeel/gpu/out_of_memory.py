@@ -27,6 +27,7 @@ class Shortage:
     allocated: int
     reserved: int
     cached_in_private_pools: int
+    expandable: bool
 
     def message(self) -> str:
         # Libraries match on this wording to decide whether to retry with a smaller batch.
@@ -44,7 +45,7 @@ class Shortage:
                 else ""
             )
             + f"and {_size(self.reserved - allocated)} is reserved by PyTorch but unallocated."
-            + _ADVICE[self.backend]
+            + ("" if self.expandable and self.backend == "cuda" else _ADVICE[self.backend])
         )
 
 
@@ -65,7 +66,7 @@ def rejected(shortage: Shortage) -> OutOfMemory:
     return OutOfMemory(
         shortage,
         "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
-        f"per_process_memory_fraction limit. Requested size: {_size(shortage.segment_size)}.",
+        f"per_process_memory_fraction limit. Requested size: {_size(shortage.requested)}",
     )
 
 
