@@ -14,7 +14,9 @@ from torchkeel.base.errors import TorchkeelError, UsageError
 from torchkeel.base.text import printable
 from torchkeel.cli.exit_code import ExitCode
 
-_COMMANDS: dict[str, str] = {}
+_COMMANDS: dict[str, str] = {
+    "devices": "show this machine and the GPU profiles, or one profile in full",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

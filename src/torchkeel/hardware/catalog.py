@@ -25,7 +25,7 @@ _GIGABYTES = re.compile(r"\b(\d+) ?(gib|gb|g)\b")
 def device_profiles() -> list[DeviceProfile]:
     """Every profile. One of the user's replaces one of ours that has the same name."""
     profiles: dict[str, DeviceProfile] = {}
-    for path in [Path(__file__).with_name("devices.toml"), *_user_files()]:
+    for path in [Path(__file__).with_name("devices.toml"), *user_files()]:
         profiles |= read_profiles(path, profiles)
     return list(profiles.values())
 
@@ -55,7 +55,7 @@ def default_user_file() -> Path:
     return platformdirs.user_config_path("torchkeel", appauthor=False) / "devices.toml"
 
 
-def _user_files() -> list[Path]:
+def user_files() -> list[Path]:
     listed = os.environ.get(FILES_VARIABLE)
     if listed is not None:
         return [Path(os.path.expanduser(path)) for path in listed.split(os.pathsep) if path]

@@ -7,6 +7,16 @@ from typing import Literal
 
 Backend = Literal["cuda", "rocm", "xpu"]
 
+FEATURES = (
+    "bf16",
+    "tf32",
+    "fp8",
+    "mx_gemm",
+    "flash_attention",
+    "efficient_attention",
+    "cudnn_attention",
+)
+
 _SM = re.compile(r"sm_([1-9]\d?)(\d)", re.ASCII)
 _GFX = re.compile(r"gfx([1-9]\d?)(\d)[0-9a-f]", re.ASCII)
 _XE = re.compile(r"xe\d?(-[a-z]+)?", re.ASCII)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchkeel.base.errors import InputError
 from torchkeel.base.sizes import parse_size
-from torchkeel.hardware.profile import DeviceProfile, is_architecture
+from torchkeel.hardware.profile import FEATURES, DeviceProfile, is_architecture
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,16 +19,6 @@ else:
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 256 * 1024
 MAX_LINE_LENGTH = 2000  # tomllib's time and memory are quadratic in the depth of a dotted key
-
-DECLARABLE_FEATURES = (
-    "bf16",
-    "tf32",
-    "fp8",
-    "mx_gemm",
-    "flash_attention",
-    "efficient_attention",
-    "cudnn_attention",
-)
 
 
 def read_profiles(path: Path, known: Mapping[str, DeviceProfile]) -> dict[str, DeviceProfile]:
@@ -157,7 +147,7 @@ def _architecture(value: Any) -> str:
 def _features(value: Any) -> dict[str, bool]:
     if not isinstance(value, dict):
         raise TypeError("expected a table such as { fp8 = true }")
-    _check_keys(value, DECLARABLE_FEATURES, "feature")
+    _check_keys(value, FEATURES, "feature")
     return {name: _flag(flag) for name, flag in value.items()}
 
 

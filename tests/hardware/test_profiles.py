@@ -1,0 +1,180 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mock_gpu import pretend
+from processes import python, torchkeel
+from torchkeel.base.errors import InputError, UsageError
+from torchkeel.cli import main
+from torchkeel.hardware.catalog import device_profiles, find_profile
+from torchkeel.hardware.profile_file import MAX_FILE_BYTES
+
+HEADER = "format_version = 1\n[devices.mine]\n"
+MINE = HEADER + 'architecture = "sm_86"\ntotal_memory = "12 GiB"\n'
+
+
+@pytest.fixture
+def own_profiles(tmp_path, monkeypatch):
+    path = tmp_path / "my devices.toml"
+    monkeypatch.setenv("TORCHKEEL_DEVICES", str(path))
+
+    def write(content):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def test_every_profile_has_a_source_and_answers_to_all_its_names():
+    for profile in device_profiles():
+        assert profile.sources
+        assert profile.shared_memory_per_block_optin <= profile.shared_memory_per_multiprocessor
+        for name in (profile.name, profile.product, *profile.aliases):
+            assert find_profile(name) == profile
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("A100 80GB", "a100-80gb"),
+        ("a100_80g", "a100-80gb"),
+        ("80 GB A100", "a100-80gb"),
+        (" nvidia\N{NO-BREAK SPACE}A100\N{EN DASH}40GiB\n", "a100-40gb"),
+        ("H100", "h100-80gb"),
+        ("NVIDIA H100", "h100-80gb"),
+        ("RTX4090", "rtx-4090"),
+        ("4090", "rtx-4090"),
+        ("Orin", "jetson-orin"),
+        ("Intel\N{REGISTERED SIGN} Arc\N{TRADE MARK SIGN} B580", "arc-b580"),
+        ("Intel Max 1550", "max-1550"),
+        ("L4", "l4"),
+    ],
+)
+def test_names_are_forgiving(typed, name):
+    assert find_profile(typed).name == name
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("A100", "could mean a100-40gb or a100-80gb"),
+        ("A10", "did you mean a10g"),
+        ("L40", "did you mean l40s"),
+        ("RTX 4090 Ti", "did you mean rtx-4090"),
+        ("32GB", "no device is called"),
+        ("", "no device is called"),
+        ("x" * 1000, "at most"),
+    ],
+)
+def test_another_card_is_never_taken_for_a_near_one(typed, message):
+    with pytest.raises(UsageError, match=message):
+        find_profile(typed)
+
+
+@given(st.sampled_from(device_profiles()), st.sampled_from(" _-"), st.booleans())
+def test_case_and_separators_never_matter(profile, separator, upper):
+    typed = profile.name.replace("-", separator)
+    assert find_profile(typed.upper() if upper else typed).name == profile.name
+
+
+def test_users_add_derive_and_replace_profiles(own_profiles):
+    own_profiles(
+        "\N{BYTE ORDER MARK}"
+        + MINE
+        + '[devices.slice]\nbased_on = "a100-80gb"\ntotal_memory = "9728 MiB"\n'
+        + '[devices.t4]\nbased_on = "t4"\ntotal_memory = "14 GiB"\n'
+    )
+    assert find_profile("Mine").total_memory == 12 * 2**30
+    assert find_profile("slice").compute_capability == (8, 0)
+    assert find_profile("slice").sources == ()
+    assert find_profile("NVIDIA A100-SXM4-80GB").name == "a100-80gb"
+    assert find_profile("Tesla T4").total_memory == 14 * 2**30
+
+
+@pytest.mark.skipif("sys.platform != 'linux'")
+def test_the_users_file_is_found_in_the_configuration_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHKEEL_DEVICES")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "torchkeel").mkdir()
+    (tmp_path / "torchkeel/devices.toml").write_text(MINE)
+    assert find_profile("mine").architecture == "sm_86"
+
+
+BAD_FILES = {
+    "format_version = 1": "",
+    "needs a newer torchkeel": "format_version = 2",
+    "not valid TOML": "format_version = ",
+    "not UTF-8": MINE.encode("utf-16"),
+    "as a table": "format_version = 1\ndevices = [1]",
+    "give its architecture": HEADER + "total_memory = 1",
+    "like sm_90": HEADER + 'architecture = "8.6"',
+    "did you mean 'total_memory'": MINE + "total_memroy = 1",
+    "total_memory: a size is": HEADER + "total_memory = 1.5",
+    "whole number": MINE + "multi_processor_count = true",
+    "did you mean 'fp8'": MINE + "features = { fp88 = true }",
+    "unknown profile 'mine'": HEADER + 'based_on = "mine"',
+    "nested too deeply": MINE + "note = " + "[\n" * 5000,
+    "a line can hold": "a." * 50_000 + "a = 1",
+    "at most 256 KiB": "\n" * (MAX_FILE_BYTES + 1),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(message, own_profiles):
+    path = own_profiles(BAD_FILES[message])
+    with pytest.raises(InputError, match=message) as refusal:
+        device_profiles()
+    assert str(path) in str(refusal.value)
+
+
+def test_a_named_file_must_exist(own_profiles):
+    with pytest.raises(InputError, match="No such file"):
+        device_profiles()
+
+
+def test_the_command_shows_the_machine_and_the_profiles(tmp_path, capsys, monkeypatch):
+    pretend(monkeypatch, "l4", count=2)
+    assert main(["devices", "--json", str(tmp_path / "out.json")]) == 0
+    shown = capsys.readouterr().out
+    for expected in ("Huge pages", "Memory limit", "NVIDIA L4", "cuda:1", "a100-80gb"):
+        assert expected in shown
+    result = json.loads((tmp_path / "out.json").read_text())
+    assert [device["name"] for device in result["devices"]] == [p.name for p in device_profiles()]
+    assert result["machine"]["gpus"][1]["features"]["fp8"]["support"] == "native"
+
+
+def test_the_command_describes_one_profile():
+    result = torchkeel("devices", "Tesla", "T4", "--json", "-")
+    [t4] = json.loads(result.stdout)["devices"]
+    assert t4["total_memory_bytes"] == find_profile("t4").total_memory
+    assert t4["features"]["bf16"]["support"] == "emulated"
+
+
+def test_the_command_refuses_an_ambiguous_name_and_an_output_over_its_input(own_profiles, capsys):
+    path = own_profiles(MINE)
+    assert main(["devices", "v100"]) == 2
+    assert "v100-16gb or v100-32gb" in capsys.readouterr().err
+    assert main(["devices", "--json", str(path)]) == 2
+    assert path.read_text() == MINE
+
+
+def test_a_users_text_stays_text(own_profiles, capsys):
+    own_profiles(MINE + 'product = "[bold]x[/oops]"\nnote = "\\u001b[2J"\nsources = [":smile:"]')
+    assert main(["devices", "mine"]) == 0
+    shown = capsys.readouterr().out
+    assert "[bold]x[/oops]" in shown
+    assert ":smile:" in shown
+    assert "\x1b" not in shown
+
+
+def test_the_command_works_without_pytorch():
+    result = python("""
+        import sys
+        sys.modules["torch"] = None
+        from torchkeel.cli import main
+        sys.exit(main(["devices"]))
+    """)
+    assert "can't be imported" in result.stdout
+    assert "h200" in result.stdout
