@@ -15,6 +15,7 @@ from torchkeel.base.text import printable
 from torchkeel.cli.exit_code import ExitCode
 
 _COMMANDS: dict[str, str] = {
+    "report": "explain memory snapshots: who holds the peak, what leaks, why memory ran out",
     "devices": "show this machine and the GPU profiles, or one profile in full",
 }
 

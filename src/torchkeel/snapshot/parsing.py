@@ -30,6 +30,7 @@ MAX_TEXT_LENGTH = 1024
 _MAX_SETTINGS = 256
 
 _WORD = 2**64
+_USUAL_ACTIONS = frozenset({"alloc", "free_requested", "free_completed"})
 _Default = TypeVar("_Default")
 
 
@@ -79,19 +80,27 @@ class Parser:
         return [e if type(e) is Event else self._event(_dict(e, "an event")) for e in entries]
 
     def _event(self, entry: dict[str, Any]) -> Event:
+        get = entry.get
+        action, address, size = get("action"), get("addr"), get("size")
+        stream, time_us = get("stream", 0), get("time_us")
+        frames, pool = self._stack(get("frames")), _pool(get("pool_id"))
+        if (  # the usual event, checked inline because there are millions
+            type(action) is str
+            and action in _USUAL_ACTIONS
+            and type(address) is type(size) is type(stream) is type(time_us) is int
+            and 0 <= address | size | stream | time_us < _WORD
+        ):
+            fields = action, address, size, stream, time_us, frames, pool, None, None
+            return tuple.__new__(Event, fields)
         action = _text(entry, "action")
-        event = Event(
-            action,
-            _address(entry, "addr", 0 if action in ("oom", "snapshot") else None),
-            _count(entry, "size"),
-            _address(entry, "stream", 0),
-            _count_or(entry, "time_us", None),
-            self._stack(entry.get("frames")),
-            _pool(entry.get("pool_id")),
-        )
-        if action != "oom":
-            return event
-        return event._replace(
+        return Event(
+            action=action,
+            address=_address(entry, "addr", None if action in _USUAL_ACTIONS else 0),
+            size=_count(entry, "size"),
+            stream=_address(entry, "stream", 0),
+            time_us=_count_or(entry, "time_us", None),
+            frames=frames,
+            pool_id=pool,
             device_free=_count_or(entry, "device_free", None),
             limit_bytes=_count_or(entry, "limit_bytes", None),
         )
@@ -218,6 +227,8 @@ def _settings(value: object, nested: bool = False) -> dict[str, Any]:
     """Keep the plain values, and one level of tables such as roundup_power2_divisions."""
     settings: dict[str, Any] = {}
     for key, item in islice(_dict(value or {}, "allocator_settings").items(), _MAX_SETTINGS):
+        if type(key) is not str:
+            continue
         if type(item) is dict and not nested:
             settings[key] = _settings(item, nested=True)
         elif type(item) in (bool, int, float, str):

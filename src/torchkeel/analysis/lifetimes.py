@@ -1,0 +1,164 @@
+"""When each allocation and each piece of reserved memory came and went.
+
+Time is counted in ticks: tick n is the state after n events of the trace. A trace may start in the
+middle of a run, so the state at tick 0 is found by undoing the trace from the final state.
+"""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
+
+from sortedcontainers import SortedDict
+
+from torchkeel.analysis.block_sizes import BlockSizes
+from torchkeel.analysis.origins import Kind
+from torchkeel.snapshot.model import Event, Segment, Stack
+
+if TYPE_CHECKING:
+    from torchkeel.analysis.origins import Origin
+
+_GAINS = ("segment_alloc", "segment_map")
+_LOSSES = ("segment_free", "segment_unmap")
+_RESERVING = frozenset(_GAINS + _LOSSES)
+
+
+class Allocation:
+    """Live from tick `born` until just before `died`. Its block is reusable from `released`."""
+
+    __slots__ = (
+        "address", "born", "died", "frames", "free_frames", "kind", "origin", "released",
+        "requested", "size",
+    )  # fmt: skip
+    origin: "Origin"
+
+    def __init__(
+        self, address: int, size: int, requested: int, frames: Stack, born: int, died: int
+    ) -> None:
+        self.address, self.size, self.requested = address, size, requested
+        self.born, self.died, self.released = born, died, died
+        self.frames = frames
+        self.free_frames: Stack = ()
+        self.kind = Kind.UNKNOWN
+
+
+class Reservation(NamedTuple):
+    """A segment, or pages of an expandable one that were mapped and unmapped together."""
+
+    address: int
+    size: int
+    born: int
+    died: int
+    stream: int
+    is_expandable: bool
+
+
+class Lifetimes:
+    def __init__(self, trace: list[Event], segments: list[Segment], sizes: BlockSizes) -> None:
+        self.last_tick = len(trace)
+        self.never = len(trace) + 1
+        self.reservations = _rewind_reservations(trace, segments, self.never)
+        self.allocations: list[Allocation] = []  # in order of birth
+        self._follow(trace, segments, sizes)
+
+    def live_at(self, tick: int) -> list[Allocation]:
+        return [each for each in self.allocations if each.born <= tick < each.died]
+
+    def peak(self, holdings: Iterable[Allocation | Reservation]) -> tuple[int, int]:
+        """The most bytes ever held, and the first tick at which they were."""
+        totals = [0] * (self.never + 1)
+        for each in holdings:
+            totals[each.born] += each.size
+            totals[each.died] -= each.size
+        totals = list(accumulate(totals))
+        return (most := max(totals)), totals.index(most)
+
+    def _follow(self, trace: list[Event], segments: list[Segment], sizes: BlockSizes) -> None:
+        # PyTorch can be told to leave either kind of free out of the trace.
+        actions = {event.action for event in trace}
+        frees = [name for name in ("free_requested", "free", "free_completed") if name in actions]
+        request, completion = (frees[0], frees[-1]) if frees else (None, None)
+        live = self._initial_allocations(trace, segments, sizes, request)
+        pending: dict[int, Allocation] = {}
+        keep, never = self.allocations.append, self.never
+        for tick, (action, address, size, _, _, frames, _, _, _) in enumerate(trace, 1):
+            if action == "alloc":
+                if overwritten := live.get(address):
+                    overwritten.died = overwritten.released = tick
+                block_size = sizes.take(address, size)
+                keep(new := Allocation(address, block_size, size, frames, tick, never))
+                live[address] = new
+                continue
+            if action == request and (freed := live.pop(address, None)):
+                freed.died, freed.free_frames, pending[address] = tick, frames, freed
+            if action == completion and (freed := pending.pop(address, None)):
+                freed.released = tick
+                sizes.give_back(address)
+            elif action == "segment_alloc":
+                sizes.add_segment(address + size)
+            elif action == "segment_free":
+                sizes.remove_segment(address + size)
+        for block in (block for segment in segments for block in segment.blocks):
+            survivor = live.get(block.address)
+            if survivor and block.state != "inactive" and block.size >= survivor.requested:
+                survivor.size = block.size
+
+    def _initial_allocations(
+        self, trace: list[Event], segments: list[Segment], sizes: BlockSizes, request: str | None
+    ) -> dict[int, Allocation]:
+        first = {e.address: e for e in reversed(trace) if e.action in ("alloc", request)}
+        self.allocations += (
+            Allocation(block.address, block.size, block.requested_size, block.frames, 0, self.never)
+            for segment in segments
+            for block in segment.blocks
+            if block.state == "active_allocated" and block.address not in first
+        )
+        freed = [event for event in first.values() if event.action == request]
+        for reservation in self.reservations:
+            if reservation.born == 0:
+                sizes.add_segment(reservation.address + reservation.size)
+        for allocation in self.allocations:
+            sizes.take(allocation.address, allocation.requested)
+        # From the top down, so that each block's upper neighbour is already in place.
+        for event in sorted(freed, key=lambda event: -event.address):
+            size = sizes.take(event.address, event.size)
+            self.allocations.append(Allocation(event.address, size, event.size, (), 0, self.never))
+        return {allocation.address: allocation for allocation in self.allocations}
+
+
+def _rewind_reservations(
+    trace: list[Event], segments: list[Segment], never: int
+) -> list[Reservation]:
+    held: SortedDict[int, Reservation] = SortedDict(
+        (s.address, Reservation(s.address, s.total_size, 0, never, s.stream, s.is_expandable))
+        for s in segments
+    )
+    done: list[Reservation] = []
+    changes = [(tick, event) for tick, event in enumerate(trace, 1) if event.action in _RESERVING]
+    for tick, event in reversed(changes):
+        is_expandable = event.action in ("segment_map", "segment_unmap")
+        whole = Reservation(event.address, event.size, 0, never, event.stream, is_expandable)
+        pieces = _carve(held, event.address, event.address + event.size)
+        if event.action in _GAINS:
+            pieces = pieces or [whole]  # the final state should have had it
+        else:
+            held[event.address] = whole._replace(died=tick)
+        done += (piece._replace(born=tick) for piece in pieces)
+    return sorted([*done, *held.values()])
+
+
+def _carve(held: "SortedDict[int, Reservation]", start: int, end: int) -> list[Reservation]:
+    """Remove and return what lies between two addresses."""
+    pieces = []
+    lowest = next(held.irange(maximum=start, reverse=True), start)
+    for address in list(held.irange(lowest, end - 1)):
+        old = held[address]
+        low, high = max(start, address), min(end, address + old.size)
+        if low >= high:
+            continue
+        del held[address]
+        pieces.append(old._replace(address=low, size=high - low))
+        if address < low:
+            held[address] = old._replace(size=low - address)
+        if high < address + old.size:
+            held[high] = old._replace(address=high, size=address + old.size - high)
+    return pieces

@@ -1,0 +1,37 @@
+"""Why an allocation failed."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from torchkeel.analysis.moments import Moment
+from torchkeel.snapshot.model import Event, Frame
+
+
+class Cause(str, Enum):
+    TOO_MUCH_LIVE = "too_much_live"  # no allocator could have found room
+    FRAGMENTATION = "fragmentation"  # enough was free, but not in one piece
+    OTHER_LIMIT = "other_limit"  # there was room, so something that wasn't recorded refused
+
+
+class OutOfMemory(NamedTuple):
+    moment: Moment
+    site: Frame | None
+    requested_bytes: int
+    capacity_bytes: int  # the limit, or what was reserved plus what the device had left
+    cause: Cause
+
+    @property
+    def shortfall_bytes(self) -> int:
+        return max(0, self.moment.allocated_bytes + self.requested_bytes - self.capacity_bytes)
+
+
+def diagnose(event: Event, moment: Moment, site: Frame | None, growth: int) -> OutOfMemory:
+    """`growth` is what the allocator had to reserve to serve the request."""
+    capacity = event.limit_bytes or moment.reserved_bytes + (event.device_free or 0)
+    if moment.allocated_bytes + event.size > capacity:
+        cause = Cause.TOO_MUCH_LIVE
+    elif moment.reserved_bytes + growth > capacity:
+        cause = Cause.FRAGMENTATION
+    else:
+        cause = Cause.OTHER_LIMIT
+    return OutOfMemory(moment, site, event.size, capacity, cause)

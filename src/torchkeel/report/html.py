@@ -1,0 +1,53 @@
+"""The report as one HTML file that needs no network. The page's own files are in page/."""
+
+import json
+import os
+from collections.abc import Sequence
+from html import escape
+from importlib import resources
+from string import Template
+
+from torchkeel.analysis.devices import DeviceAnalysis, analyse, most_urgent
+from torchkeel.base.files import open_whole
+from torchkeel.base.sizes import format_size
+from torchkeel.base.text import printable
+from torchkeel.report import wording
+from torchkeel.report.holders import holders_text
+from torchkeel.report.page_data import device_data
+from torchkeel.snapshot.model import Snapshot
+
+# Joined into one script, so each may use the names of those before it.
+_SCRIPTS = ("common", "trace", "summary", "plot", "timeline", "flame", "table", "segments", "main")
+
+
+def write_html(snapshots: Sequence[Snapshot], path: str | os.PathLike[str]) -> None:
+    write_page([device for snapshot in snapshots for device in analyse(snapshot)], path)
+
+
+def write_page(devices: Sequence[DeviceAnalysis], path: str | os.PathLike[str]) -> None:
+    labelled = list(zip(wording.labels(devices), devices, strict=True))
+    data = {"devices": [device_data(*pair) for pair in labelled], "first": most_urgent(devices)}
+    source = printable(os.path.basename(devices[0].source))
+    page = Template(_asset("page.html")).substitute(
+        title=escape(f"{source}: memory report" if source else "Memory report"),
+        style=_asset("style.css"),
+        plain_text=escape("\n\n".join(_plain_text(*pair) for pair in labelled)),
+        # Without a "<", nothing in the data can end its element.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
+    )
+    with open_whole(path) as file:
+        file.write(page.encode())
+
+
+def _asset(name: str) -> str:
+    return (resources.files("torchkeel.report") / "page" / name).read_text(encoding="utf-8")
+
+
+def _plain_text(label: str, device: DeviceAnalysis) -> str:
+    """For viewers that run no scripts, as those of CI artifacts often don't."""
+    peak = f"{wording.peak_title(device)}: {format_size(device.peak_allocated_bytes)}"
+    lines = [label, f"{peak} ({wording.when(device, device.peak)})"]
+    lines.append(holders_text(device.peak.holders, 10))
+    lines += (f"{finding.title}. {finding.text}" for finding in wording.findings(device))
+    return "\n".join(lines)

@@ -1,0 +1,186 @@
+// The timeline: what it shows, and how it answers the mouse. plot.js draws it.
+// Each column of pixels shows the fullest tick that falls in it, so no peak is lost at any zoom.
+
+const COLOURED_LINES = 8;
+const MIN_DRAG = 5;
+
+class Timeline {
+  canvas = byId("timeline");
+  drag = null;
+
+  constructor(trace, onMoment) {
+    Object.assign(this, { trace, onMoment, tick: trace.peak.tick });
+    const { kinds, bytes } = trace.peak;
+    const colouring = kinds[KINDS.indexOf("unknown")] * 2 > bytes ? "line" : "kind";
+    offerChoice(
+      byId("timeline-colour"),
+      { "By kind": "kind", "By line": "line" },
+      colouring,
+      (by) => this.colourBy(by),
+    );
+    offerChoice(byId("timeline-axis"), { Events: false, Time: true }, false, (byTime) =>
+      this.setAxis(byTime),
+    );
+    byId("timeline-axis").hidden = !trace.times?.at(-1);
+    this.#listen();
+    this.layers = [];
+    this.setAxis(false);
+    this.colourBy(colouring);
+  }
+
+  colourBy(by) {
+    const { trace } = this;
+    if (by === "kind") {
+      const layers = KINDS.map((name, kind) => ({ name, label: kindName(kind) }));
+      return this.#setLayers(layers, (block) => trace.kind[block]);
+    }
+    this.#colourLines(trace.peak.lines.slice(0, COLOURED_LINES).map(({ key }) => key));
+  }
+
+  /** Picks out one line's memory from all the rest. */
+  follow(site) {
+    for (const button of byId("timeline-colour").children)
+      button.setAttribute("aria-pressed", false);
+    this.#colourLines([site]);
+  }
+
+  #colourLines(sites) {
+    const layers = sites.map((site, index) => ({ name: `line-${index}`, label: placeText(site) }));
+    const layerOf = this.trace.origins.map(({ site }) =>
+      sites.includes(site) ? sites.indexOf(site) : sites.length,
+    );
+    this.#setLayers(
+      [...layers, { name: "unknown", label: "other lines" }],
+      (block) => layerOf[this.trace.origin[block]],
+    );
+  }
+
+  #setLayers(layers, layerOf) {
+    const series = this.trace.series(layers.length, layerOf);
+    this.layers = layers
+      .map((layer, index) => ({ ...layer, bytes: series[index] }))
+      .filter(({ bytes }) => bytes.some(Boolean));
+    fill(byId("timeline-legend"), [
+      this.layers.map(({ name, label }) => entry(name, label)),
+      entry("reserved", "reserved", ".rule"),
+      this.trace.device.limit && entry("problem", "limit", ".rule.dashed"),
+    ]);
+    this.draw();
+  }
+
+  // A position is a tick or a time, whichever the axis shows.
+  setAxis(byTime) {
+    const { times, lastTick } = this.trace;
+    this.byTime = byTime;
+    this.positionOf = (tick) => (byTime ? times[tick] : tick);
+    this.tickAt = (position) =>
+      clamp(
+        byTime ? bisect(times.length, (tick) => times[tick] > position) - 1 : Math.floor(position),
+        0,
+        lastTick,
+      );
+    this.extent = byTime ? times[lastTick] * 1.005 : lastTick + 1;
+    this.setView(0, this.extent);
+  }
+
+  setView(from, span) {
+    this.span = clamp(span, Math.min(8, this.extent), this.extent);
+    this.from = clamp(from, 0, this.extent - this.span);
+    this.draw();
+  }
+
+  zoom(factor, about) {
+    const marked = this.positionOf(this.tick);
+    about ??=
+      marked >= this.from && marked <= this.from + this.span ? marked : this.from + this.span / 2;
+    if (factor > 1 || this.span > 8)
+      this.setView(about - (about - this.from) * factor, this.span * factor);
+  }
+
+  mark(tick) {
+    this.tick = tick;
+    const position = this.positionOf(Math.min(tick, this.trace.lastTick));
+    const isVisible = position >= this.from && position <= this.from + this.span;
+    this.setView(isVisible ? this.from : position - this.span / 2, this.span);
+  }
+
+  draw() {
+    const { clientWidth, clientHeight } = this.canvas;
+    const width = clientWidth - MARGIN.left - MARGIN.right;
+    if (width <= 0) return;
+    this.width = width;
+    this.columns = Array.from({ length: width }, (_, column) => this.#fullestIn(column));
+    this.plot = new Plot(this, clientHeight - MARGIN.bottom);
+    this.plot.draw();
+    this.canvas.dataset.view = `${this.tickAt(this.from)}-${this.tickAt(this.from + this.span)}`;
+  }
+
+  #positionAt(column) {
+    return this.from + (this.span * column) / this.width;
+  }
+
+  #fullestIn(column) {
+    const { allocated, reserved } = this.trace;
+    let tick = this.tickAt(this.#positionAt(column));
+    let most = 0;
+    for (let each = tick, last = this.tickAt(this.#positionAt(column + 1)); each <= last; each++) {
+      if (allocated[each] > allocated[tick]) tick = each;
+      most = Math.max(most, reserved[each], allocated[each]);
+    }
+    return { tick, reserved: most };
+  }
+
+  #listen() {
+    const { canvas } = this;
+    const columnOf = (event) => clamp(Math.floor(event.offsetX - MARGIN.left), 0, this.width - 1);
+    canvas.onpointerdown = (event) => {
+      canvas.setPointerCapture(event.pointerId);
+      this.drag = [columnOf(event), columnOf(event)];
+    };
+    canvas.onpointermove = (event) => {
+      if (!this.drag) return this.#explain(event, this.columns[columnOf(event)].tick);
+      this.drag[1] = columnOf(event);
+      hideTooltip();
+      this.plot.draw();
+    };
+    canvas.onpointerup = () => {
+      if (!this.drag) return;
+      const [low, high] = this.drag.sort((a, b) => a - b);
+      this.drag = null;
+      if (high - low < MIN_DRAG) this.onMoment(this.columns[low].tick);
+      else this.setView(this.#positionAt(low), this.#positionAt(high) - this.#positionAt(low));
+    };
+    canvas.onpointercancel = () => (this.drag = null);
+    canvas.onpointerleave = hideTooltip;
+    canvas.onwheel = (event) => this.#scroll(event, this.#positionAt(columnOf(event)));
+    canvas.onkeydown = ({ key }) => {
+      const stride = { ArrowLeft: -1, ArrowRight: 1 }[key];
+      if (stride) this.onMoment(clamp(this.tick + stride, 0, this.trace.lastTick));
+    };
+    canvas.ondblclick = byId("zoom-reset").onclick = () => this.setView(0, this.extent);
+    byId("zoom-in").onclick = () => this.zoom(1 / 2);
+    byId("zoom-out").onclick = () => this.zoom(2);
+  }
+
+  /** A pinch or Ctrl zooms, and a sideways scroll pans. A plain scroll is left to the page. */
+  #scroll(event, position) {
+    if (event.ctrlKey || event.metaKey)
+      this.zoom(Math.exp(clamp(event.deltaY, -50, 50) / 100), position);
+    else if (Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
+    else this.setView(this.from + (this.span * event.deltaX) / this.width, this.span);
+    event.preventDefault();
+  }
+
+  #explain(event, tick) {
+    const { allocated, reserved } = this.trace;
+    const layer = ({ name, label, bytes }) =>
+      bytes[tick] && amount(entry(name, label), bytes[tick], allocated[tick]);
+    showTooltip(
+      event,
+      h("p.quiet", {}, this.trace.describe(tick)),
+      amount("Reserved", Math.max(reserved[tick], allocated[tick])),
+      amount("Allocated", allocated[tick]),
+      this.layers.map(layer).reverse(),
+    );
+  }
+}

@@ -1,0 +1,132 @@
+"""What the page is given. It has every allocation's lifetime, so it can show any moment.
+
+The long columns are packed as compressed arrays, which page/trace.js unpacks.
+"""
+
+import base64
+import sys
+import zlib
+from array import array
+from collections.abc import Iterable
+from itertools import accumulate
+from operator import attrgetter, sub
+from typing import Any
+
+from torchkeel.analysis.devices import DeviceAnalysis
+from torchkeel.analysis.lifetimes import Allocation
+from torchkeel.analysis.origins import Kind, Origin, owner_of
+from torchkeel.base.text import printable
+from torchkeel.report import wording
+from torchkeel.snapshot.model import Frame
+
+_INTEGER_TYPES = {"B": 2**8, "H": 2**16, "I": 2**32}
+_KIND_NUMBERS = {kind: number for number, kind in enumerate(Kind)}
+
+
+def device_data(label: str, device: DeviceAnalysis) -> dict[str, Any]:
+    lifetimes = device.lifetimes
+    # A peak that has left the trace is given a tick of its own, after all the others.
+    peak_tick = lifetimes.never if device.peak.tick is None else device.peak.tick
+    allocations = lifetimes.allocations
+    if device.peak.tick is None:
+        allocations = allocations + [_living_at(peak_tick, a) for a in device.peak.allocations]
+    origins = _numbered(map(attrgetter("origin"), allocations))
+    frames = _numbered(frame for origin in origins for frame in origin.path)
+    addresses = list(map(attrgetter("address"), allocations))
+    # Offsets, because JavaScript's numbers have only 53 bits.
+    base = min([*addresses, *(each.address for each in lifetimes.reservations)], default=0)
+    return {
+        "label": label,
+        "source": printable(device.source),
+        "events": device.event_count,
+        "limit": device.limit_bytes,
+        "peakReserved": device.peak_reserved_bytes,
+        "peak": {
+            "tick": peak_tick,
+            "title": wording.peak_title(device),
+            "when": wording.when(device, device.peak),
+            "kinds": list(device.peak.kinds.values()),
+            "reserved": device.peak.reserved_bytes,
+        },
+        "findings": [finding._asdict() for finding in wording.findings(device)],
+        "failures": [tick for tick, _ in device.failures],
+        "stepEnds": device.step_ends,
+        "runs": list(
+            zip(device.phases.starts, device.phases.ends, device.phases.phases, strict=True)
+        ),
+        "pages": [device.sizes.page_size(small) for small in (True, False)],
+        "base": str(base),
+        "frames": [_frame(frame) for frame in frames],
+        "origins": [_origin(origin, frames) for origin in origins],
+        "reservations": [
+            (r.address - base, *r[1:4], hex(r.stream), r[5]) for r in lifetimes.reservations
+        ],
+        "columns": {
+            "gaps": _pack(_gaps_between(device.times_us)),
+            "offset": _pack([address - base for address in addresses]),
+            **_allocation_columns(allocations, origins),
+        },
+    }
+
+
+def _allocation_columns(
+    allocations: list[Allocation], origins: dict[Origin, int]
+) -> dict[str, Any]:
+    def column(name: str) -> list[Any]:
+        return list(map(attrgetter(name), allocations))
+
+    # Differences repeat from step to step, so they compress far better than ticks.
+    born, died = column("born"), column("died")
+    return {
+        "wait": _pack(list(map(sub, born, [0, *born]))),
+        "life": _pack(list(map(sub, died, born))),
+        "linger": _pack(list(map(sub, column("released"), died))),
+        "size": _pack(column("size")),
+        "kind": _pack(list(map(_KIND_NUMBERS.__getitem__, column("kind")))),
+        "origin": _pack(list(map(origins.__getitem__, column("origin")))),
+    }
+
+
+def _living_at(tick: int, held: Allocation) -> Allocation:
+    copy = Allocation(held.address, held.size, held.requested, held.frames, tick, tick + 1)
+    copy.origin, copy.kind = held.origin, held.kind
+    return copy
+
+
+def _gaps_between(times: list[Any]) -> list[int]:
+    if None in times:
+        return []
+    if times != sorted(times):  # threads read the clock before they take the allocator's lock
+        times = list(accumulate(times, max))
+    return list(map(sub, times, times[:1] + times))
+
+
+def _numbered(items: Iterable[Any]) -> dict[Any, int]:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}
+
+
+def _frame(frame: Frame) -> dict[str, Any]:
+    return {
+        "file": printable(frame.filename),
+        "short": printable(wording.short_path(frame.filename)),
+        "line": frame.line,
+        "name": printable(frame.name),
+        "owner": owner_of(frame).value,
+    }
+
+
+def _origin(origin: Origin, frames: dict[Frame | None, int]) -> dict[str, Any]:
+    return {
+        "site": frames.get(origin.site),
+        "through": frames.get(origin.through),
+        "path": [frames[frame] for frame in origin.path],
+    }
+
+
+def _pack(values: list[int]) -> tuple[str, str]:
+    largest = max(values, default=0)
+    code = next((code for code, limit in _INTEGER_TYPES.items() if largest < limit), "d")
+    packed = array(code, values)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return code, base64.b64encode(zlib.compress(packed, 3)).decode()

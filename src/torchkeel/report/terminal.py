@@ -1,0 +1,124 @@
+"""The report as a terminal shows it. Users' text enters as Text, so it is never read as markup."""
+
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from torchkeel.analysis.devices import DeviceAnalysis, most_urgent
+from torchkeel.analysis.moments import Holder
+from torchkeel.analysis.origins import Kind
+from torchkeel.base.sizes import format_size
+from torchkeel.base.text import printable
+from torchkeel.report import wording
+
+_LINES = 8
+_DETAILED_DEVICES = 2  # with more, only the most urgent is explained
+_BAR_WIDTH = 30
+_PIPE_WIDTH = 120
+_KIND_STYLES = {
+    Kind.PARAMETERS: "blue",
+    Kind.GRADIENTS: "magenta",
+    Kind.OPTIMIZER_STATE: "cyan",
+    Kind.ACTIVATIONS: "green",
+    Kind.TEMPORARIES: "yellow",
+    Kind.UNKNOWN: "bright_black",
+}
+_LEVEL_STYLES = {"problem": "bold red", "warning": "bold yellow", "fine": "bold", "note": "bold"}
+
+
+def show_report(devices: Sequence[DeviceAnalysis], file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    console = Console(file=file, highlight=False, width=None if file.isatty() else _PIPE_WIDTH)
+    bar = "\N{FULL BLOCK}" if console.encoding.startswith("utf") else "#"
+    labelled = list(zip(wording.labels(devices), devices, strict=True))
+    parts: list[RenderableType] = [_comparison(labelled), ""] if len(devices) > 1 else []
+    if len(devices) > _DETAILED_DEVICES:
+        labelled = [labelled[most_urgent(devices)]]
+    for label, device in labelled:
+        parts += _details(label, device, bar)
+    with console.capture() as capture:
+        console.print(Group(*parts))
+    text = "\n".join(line.rstrip() for line in capture.get().rstrip().split("\n"))
+    print(text.encode(console.encoding, "backslashreplace").decode(console.encoding), file=file)
+
+
+def _comparison(labelled: list[tuple[str, DeviceAnalysis]]) -> Table:
+    numbers = (Column(title, justify="right") for title in ("Peak allocated", "Peak reserved"))
+    table = Table(Column("Device", overflow="fold"), *numbers, "", box=None, pad_edge=False)
+    for label, device in labelled:
+        worst = wording.findings(device)[0]
+        table.add_row(
+            Text(label),
+            format_size(device.peak_allocated_bytes),
+            format_size(device.peak_reserved_bytes),
+            Text(worst.title, _LEVEL_STYLES[worst.level]) if worst.is_urgent else "",
+        )
+    return table
+
+
+def _details(label: str, device: DeviceAnalysis, bar: str) -> list[RenderableType]:
+    facts = [f"Peak reserved {format_size(device.peak_reserved_bytes)}"] * device.knows_peak
+    if device.limit_bytes:
+        facts.append(f"limit {format_size(device.limit_bytes)}")
+    facts.append(f"{wording.count(device.event_count, 'event')} on {label}")
+    if device.source and device.source not in label:
+        facts[-1] += f" in {printable(device.source)}"
+    headline = f"{wording.peak_title(device)}: {format_size(device.peak_allocated_bytes)}"
+    parts: list[RenderableType] = [
+        Text.assemble((headline, "bold"), f" ({wording.when(device, device.peak)})"),
+        Text(", ".join(facts), "dim"),
+        "",
+    ]
+    if device.peak_allocated_bytes:
+        parts += [_holders(device), "", _kinds(device, bar), ""]
+    for finding in wording.findings(device):
+        title = Text(finding.title, _LEVEL_STYLES[finding.level])
+        parts += [title, Padding(Text(finding.text), (0, 0, 1, 2))]
+    return parts
+
+
+def _holders(device: DeviceAnalysis) -> Table:
+    numbers = (Column(title, justify="right", no_wrap=True) for title in ("Held", "", "Blocks"))
+    table = Table(*numbers, Column("Line", overflow="fold"), "Mostly", box=None)
+    holders, total = device.peak.holders, device.peak_allocated_bytes
+    for holder in holders[:_LINES]:
+        kind = next(iter(holder.kinds))
+        name = Text(wording.kind_name(kind), _KIND_STYLES[kind])
+        table.add_row(*_amount(holder.bytes, total), f"{holder.blocks:,}", _line(holder), name)
+    if rest := holders[_LINES:]:
+        table.add_row(
+            *_amount(sum(holder.bytes for holder in rest), total),
+            f"{sum(holder.blocks for holder in rest):,}",
+            wording.count(len(rest), "other line"),
+            style="dim",
+        )
+    return table
+
+
+def _line(holder: Holder) -> Text:
+    """One line of a script may stand for a library's whole model, so name its largest parts."""
+    text = Text(wording.place(holder.site))
+    if len(holder.through) > 2:
+        for frame, size in list(holder.through.items())[:2]:
+            text.append(f"\n  {format_size(size)} through {wording.place(frame)}", "dim")
+    return text
+
+
+def _kinds(device: DeviceAnalysis, bar: str) -> Table:
+    numbers = (Column(justify="right", no_wrap=True) for _ in range(2))
+    table = Table(*numbers, Column(no_wrap=True), Column(), box=None, show_header=False)
+    total = device.peak_allocated_bytes
+    for kind, size in device.peak.kinds.items():
+        if size:
+            length = Text(bar * round(_BAR_WIDTH * size / total), _KIND_STYLES[kind])
+            table.add_row(*_amount(size, total), wording.kind_name(kind), length)
+    return table
+
+
+def _amount(size: int, total: int) -> tuple[str, str]:
+    return format_size(size), f"{size / total:.0%}"

@@ -1,0 +1,219 @@
+"""The sentences that the terminal and the page share. They are plain text, never markup."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchkeel.analysis.devices import DeviceAnalysis
+from torchkeel.analysis.moments import Moment
+from torchkeel.analysis.origins import Kind, Phase
+from torchkeel.analysis.out_of_memory import Cause, OutOfMemory
+from torchkeel.base.sizes import format_size as size
+from torchkeel.base.text import printable
+from torchkeel.snapshot.model import Frame
+
+NO_STACK = "(no stack recorded)"
+
+_PHASES = {
+    Phase.SETUP: "while the model was set up",
+    Phase.FORWARD: "in forward",
+    Phase.BACKWARD: "in backward",
+    Phase.OPTIMIZER: "in the optimizer",
+}
+_REMEDIES = {
+    Kind.PARAMETERS: "load the weights in a narrower dtype, or shard them",
+    Kind.GRADIENTS: "freeze some parameters, or shard them",
+    Kind.OPTIMIZER_STATE: "use an optimizer with less state, or shard it",
+    Kind.ACTIVATIONS: "use a smaller batch or activation checkpointing, or no_grad for inference",
+    Kind.TEMPORARIES: "use a smaller batch, or do the largest operation in chunks",
+}
+_NOTABLE_FRAGMENTATION = 0.2  # of the reserve
+
+
+class Finding(NamedTuple):
+    level: str  # "problem", "warning", "fine" or "note"
+    title: str
+    text: str
+    tick: int | None = None  # the moment that it is about
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.level in ("problem", "warning")
+
+
+def short_path(filename: str) -> str:
+    """A library's file by its import path, and any other by its last two parts."""
+    path = filename.replace("\\", "/")
+    _, found, inside = path.rpartition("-packages/")
+    return inside if found else "/".join(path.split("/")[-2:])
+
+
+def place(frame: Frame | None) -> str:
+    """'model.py:12 in forward'"""
+    if frame is None:
+        return NO_STACK
+    where = f"{short_path(frame.filename)}:{frame.line} in " if frame.filename else ""
+    return printable(where + frame.name)
+
+
+def kind_name(kind: Kind) -> str:
+    return kind.value.replace("_", " ")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def labels(devices: Sequence[DeviceAnalysis]) -> list[str]:
+    """Names that tell the devices apart: by rank where recorded, else by file."""
+    sources = {device.source for device in devices}
+    basenames = Counter(os.path.basename(source) for source in sources)
+    ranks = {device.recording.rank if device.recording else None for device in devices}
+    names = []
+    for device in devices:
+        recording, name = device.recording, os.path.basename(device.source)
+        parts = []
+        if len(sources) > 1 and (len(ranks) < len(sources) or None in ranks):
+            parts.append(name if basenames[name] == 1 else device.source)
+        if recording and recording.rank is not None:
+            parts.append(f"rank {recording.rank}")
+        names.append(printable(", ".join([*parts, _device_name(device)])))
+    return names
+
+
+def _device_name(device: DeviceAnalysis) -> str:
+    recording = device.recording
+    if recording is None:
+        return f"GPU {device.device}"
+    name = recording.device_type + ("" if recording.device_type == "cpu" else f":{device.device}")
+    return f"{name} ({recording.device_name})" if recording.device_name else name
+
+
+def peak_title(device: DeviceAnalysis) -> str:
+    return "Peak allocated" if device.knows_peak else "Allocated at the snapshot"
+
+
+def when(device: DeviceAnalysis, moment: Moment) -> str:
+    """'in backward of step 3, 1.20 s into the trace'"""
+    if not device.knows_peak:
+        return "the snapshot has no trace, so the peak is unknown"
+    parts = [_PHASES[moment.phase]] if moment.phase else []
+    if moment.step:
+        parts = [" ".join([*parts, "of" if parts else "in", f"step {moment.step:,}"])]
+    seconds = device.seconds_at(moment)
+    if moment.tick is None:
+        earlier = f"{_duration(-seconds)} " if seconds and seconds < 0 else ""
+        parts.append(f"{earlier}before the oldest event that was kept")
+    elif moment.tick == 0:
+        parts.append("when the trace began")
+    elif seconds is None:
+        parts.append(f"at event {moment.tick:,} of {device.event_count:,}")
+    else:
+        parts.append(f"{_duration(seconds)} into the trace")
+    return ", ".join(parts)
+
+
+def _duration(seconds: float) -> str:
+    if abs(seconds) < 1:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:,.1f} min"
+
+
+def findings(device: DeviceAnalysis) -> list[Finding]:
+    """Everything besides the peak's holders, the most urgent first."""
+    found = [_failure(device, failure) for failure in device.out_of_memory[-1:]]
+    found += [_growth(device)] if device.event_count else []
+    found += [_reserve(device), *_gaps(device)]
+    return sorted(found, key=lambda f: ["problem", "warning", "fine", "note"].index(f.level))
+
+
+def _failure(device: DeviceAnalysis, failure: OutOfMemory) -> Finding:
+    moment = failure.moment
+    text = (
+        f"{place(failure.site) if failure.site else 'The program'} asked for "
+        f"{size(failure.requested_bytes)} ({when(device, moment)}), with "
+        f"{size(moment.allocated_bytes)} of {size(failure.capacity_bytes)} in use. "
+    )
+    title, why = _explain(device, failure)
+    if len(device.failures) > 1:
+        why += f" This is the last of {len(device.failures):,} failures."
+    return Finding("problem", f"Out of memory: {title}", text + why, moment.tick)
+
+
+def _explain(device: DeviceAnalysis, failure: OutOfMemory) -> tuple[str, str]:
+    moment = failure.moment
+    if failure.cause is Cause.OTHER_LIMIT:
+        suspect = "the host or the container" if device.is_cpu else "a memory fraction"
+        return "refused with room left", f"Another limit refused it, probably {suspect}."
+    if failure.cause is Cause.FRAGMENTATION:
+        largest = moment.spare.largest_free_block_bytes if moment.spare else 0
+        free = size(failure.capacity_bytes - moment.allocated_bytes)
+        why = f"{free} was free, but the largest free block had only {size(largest)}."
+        advice = " `torchkeel replay --tune` shows whether another allocator setting would help."
+        return "fragmentation", why + ("" if device.is_cpu else advice)
+    why = f"That is {size(failure.shortfall_bytes)} too much for any allocator setting."
+    kind, held = max(moment.kinds.items(), key=lambda item: item[1])
+    if failure.requested_bytes > failure.capacity_bytes:
+        why += " The request alone doesn't fit: check the shapes on that line."
+    elif held and kind in _REMEDIES:
+        why += f" The largest share is {kind_name(kind)}, {size(held)}: {_REMEDIES[kind]}."
+    return "too much was live", why
+
+
+def _growth(device: DeviceAnalysis) -> Finding:
+    growth = device.growth
+    if growth is None:
+        text = "It takes three steps to tell a leak from warm-up, and this trace shows fewer."
+        return Finding("note", "Too few steps to judge growth", text)
+    steps, levels = len(growth.step_ends), growth.allocated_bytes
+    change = f"from {size(levels[0])} after the first to {size(levels[-1])} after the last"
+    if not growth.leaks:
+        text = f"No line keeps growing over {steps:,} steps. Memory went {change}."
+        return Finding("fine", "No leak", text)
+    lines = "; ".join(
+        f"{place(leak.site)} keeps {size(leak.bytes_per_step)} more each step"
+        for leak in growth.leaks[:3]
+    )
+    others = f", and {count(len(growth.leaks) - 3, 'other line')} too" if growth.leaks[3:] else ""
+    text = f"{lines}{others}. Over {steps:,} steps, memory went {change}."
+    if any(leak.kind is Kind.ACTIVATIONS for leak in growth.leaks):
+        text += " Look for an output or a loss that is stored without .detach() or .item()."
+    title = f"Memory grows by {size(growth.bytes_per_step)} a step"
+    return Finding("warning", title, text, growth.step_ends[-1])
+
+
+def _reserve(device: DeviceAnalysis) -> Finding:
+    moment = device.peak if device.peak.spare else device.end
+    assert moment.spare
+    cached, fragmented, awaiting, _ = moment.spare
+    at = "At the peak" if moment is device.peak and device.knows_peak else "At the snapshot"
+    text = (
+        f"{at}, {size(moment.reserved_bytes)} was reserved and {size(moment.allocated_bytes)} "
+        f"allocated. {size(cached)} was cached, which can be given back, and {size(fragmented)} "
+        "was fragmented: free, but between live blocks."
+    )
+    if awaiting:
+        text += f" {size(awaiting)} was waiting for another stream."
+    share = fragmented / max(moment.reserved_bytes, 1)
+    level = "warning" if share >= _NOTABLE_FRAGMENTATION else "fine"
+    return Finding(level, f"{share:.0%} of the reserve is fragmented", text, moment.tick)
+
+
+def _gaps(device: DeviceAnalysis) -> list[Finding]:
+    """What the snapshot lacks, and how to get it."""
+    gaps = []
+    if device.recording and device.recording.dropped_events:
+        dropped = count(device.recording.dropped_events, "older event")
+        text = f"The recording dropped {dropped}. The peak is still that of the whole run."
+        gaps.append(Finding("note", "The trace is the end of the run", text))
+    elif device.event_count and not device.starts_empty:
+        text = "Memory was in use before the trace began, and an earlier peak can't be seen."
+        gaps.append(Finding("note", "The trace starts mid-run", text))
+    unexplained = sum(holder.bytes for holder in device.peak.holders if holder.site is None)
+    if unexplained * 10 > device.peak_allocated_bytes or not device.knows_peak:
+        call = "torchkeel" if device.is_cpu else "torch.cuda.memory"
+        text = f"Call {call}._record_memory_history() before the model is built."
+        title = f"{size(unexplained)} has no stack" if device.knows_peak else "There is no trace"
+        gaps.append(Finding("note", title, text))
+    return gaps

@@ -1,0 +1,104 @@
+"""The unpickler's short cut through a trace.
+
+A pickled trace is a long run of dictionaries, most of which repeat an earlier one's bytes but for
+the address, the size, the stream and the time. The unpickler interprets each such shape once.
+After that it is enough to recognise the bytes and decode those numbers.
+"""
+
+import re
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from torchkeel.snapshot.model import Event
+
+_MAX_EVENT_BYTES = 1 << 14
+_MAX_SHAPES = 1 << 16
+_MAX_NUMBERS = 1 << 16
+
+# BINGET or LONG_BINGET: a key or a value that has been seen before.
+_REFERENCE = rb"(?:h.|j....)"
+# LONG1, BININT1, BININT or BININT2, not negative. Eight bytes are a pointer, signed or not.
+_NUMBER = (
+    rb"(\x8a(?:\x06.....[\0-\x7f]|\x07......[\0-\x7f]|\x05....[\0-\x7f]|\x08.{8}|\x09.{8}\0)"
+    rb"|K.|J...[\0-\x7f]|M..)"
+)
+_FIELD = rb"(%b%b*?)%b" % (_REFERENCE, _REFERENCE, _NUMBER)
+# From just after EMPTY_DICT: MEMOIZE, MARK, and the items up to the third or fourth number.
+_EVENT_START = re.compile(rb"\x94\(%b%b%b(?:%b)?" % ((_FIELD,) * 4), re.DOTALL)
+_FIELD_OF_KEY = {"addr": "address", "size": "size", "stream": "stream", "time_us": "time_us"}
+
+
+class Novelty(NamedTuple):
+    """What looks like an event of a shape that we haven't met."""
+
+    key: object
+    numbers: tuple[int | None, ...]
+    end: int
+
+
+class _Shape(NamedTuple):
+    model: Event
+    arrange: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # four numbers + model -> fields
+    memoized: list[object]  # what the event adds to the memo after itself
+
+
+class _Numbers(dict[bytes | None, int | None]):
+    """Decodes integer instructions. Repeated sizes and addresses become one object."""
+
+    def __missing__(self, code: bytes | None) -> int | None:
+        if len(self) > _MAX_NUMBERS:
+            self.clear()
+        number = int.from_bytes(code[2 if code[0] == 0x8A else 1 :], "little") if code else None
+        self[code] = number
+        return number
+
+
+class EventShapes:
+    def __init__(self) -> None:
+        self._shapes: dict[object, _Shape] = {}
+        self._numbers = _Numbers()
+
+    def read_known(
+        self, buffer: bytes, position: int, stack: list[Any], memo: list[Any]
+    ) -> tuple[int, Novelty | None]:
+        """Read the events ahead whose shapes are known, and return the new position.
+
+        Both positions lie just after an EMPTY_DICT.
+        """
+        match, number, shapes = _EVENT_START.match, self._numbers, self._shapes
+        # An event ends with SETITEMS, where the next one begins with the same first key.
+        boundary = b"u}" + buffer[position : position + 4]
+        while start := match(buffer, position):
+            rest = start.end()
+            end = buffer.find(boundary, rest, rest + _MAX_EVENT_BYTES) + 1
+            if not end:
+                break
+            key1, code1, key2, code2, key3, code3, key4, code4 = start.groups()
+            key = key1, key2, key3, key4, buffer[rest:end]
+            numbers = number[code1], number[code2], number[code3], number[code4]
+            if (shape := shapes.get(key)) is None:
+                return position, Novelty(key, numbers, end)
+            model, arrange, memoized = shape
+            event = tuple.__new__(Event, arrange(numbers + model))
+            stack.append(event)
+            memo.append(event)
+            memo += memoized
+            position = end + 1
+        return position, None
+
+    def learn(
+        self, novelty: Novelty, record: dict[str, Any], event: object, memoized: list[object]
+    ) -> None:
+        """Remember that the novelty's bytes, and no others, made `record` and then `event`."""
+        if type(event) is not Event or len(self._shapes) >= _MAX_SHAPES:
+            return
+        numbers = [number for number in novelty.numbers if number is not None]
+        fields = [_FIELD_OF_KEY.get(key, "") for key, value in record.items() if type(value) is int]
+        if [getattr(event, field, None) for field in fields] != numbers:
+            return
+        sources = [
+            fields.index(field) if field in fields else len(novelty.numbers) + index
+            for index, field in enumerate(Event._fields)
+        ]
+        self._shapes[novelty.key] = _Shape(event, itemgetter(*sources), memoized)
