@@ -1,0 +1,47 @@
+// Decides whether the heap may grow. A cache hit never comes here.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "heap/host_memory.h"
+
+namespace torchkeel {
+
+struct Limit {
+  std::optional<std::size_t> bytes;  // on reserved memory
+  std::string origin;                // who set it, for the error message
+};
+
+struct HostPolicy {
+  HostMemory memory;
+  // Whether to refuse what the host can't back. Otherwise we drop the cache, and warn once.
+  bool enforced = false;
+  std::function<void(std::size_t available)> warn;
+};
+
+class Budget {
+ public:
+  Refusal admit(std::size_t reserved, std::size_t growth, Effort effort, bool heeds_host);
+  bool exceeded_by(std::size_t reserved) const { return limit.bytes && reserved > *limit.bytes; }
+
+  // Whether the host would be left with less than its margin after `growth`.
+  bool host_is_short(std::size_t growth);
+  void warn_once();
+
+  // The room that we leave for everything but tensors.
+  std::size_t host_margin() const;
+  const HostPolicy& host() const { return host_; }
+  void set_host(HostPolicy host);
+
+  Limit limit;
+
+ private:
+  HostPolicy host_;
+  std::size_t last_available_ = 0;
+  std::size_t unchecked_allowance_ = 0;  // growth that is safe without another look
+  bool warned_ = false;
+};
+
+}  // namespace torchkeel
