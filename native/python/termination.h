@@ -1,0 +1,18 @@
+// Holds SIGTERM back until our files are written.
+//
+// A Python handler wouldn't do: the program would see it, and it never runs while the main thread
+// is stuck in native code, which is when jobs get terminated. A handler that the program sets
+// simply replaces this one.
+#pragma once
+
+namespace torchkeel::termination {
+
+// From now on SIGTERM wakes wait(), and ends the process `grace_seconds` later at the latest.
+// False, changing nothing, if the signal is already handled or ignored.
+bool postpone(int grace_seconds);
+void wait();
+
+// Lets SIGTERM end the process again: at once, if it has already come.
+void resume();
+
+}  // namespace torchkeel::termination

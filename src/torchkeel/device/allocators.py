@@ -1,0 +1,90 @@
+"""Pluggable allocators."""
+
+import os
+from typing import Any
+
+from torchkeel.base.errors import UnsupportedError
+from torchkeel.cpu import plugins
+from torchkeel.cpu.native import native
+from torchkeel.device import _torch
+from torchkeel.device.backend import Device, resolve
+
+
+class PluggableAllocator:
+    """An allocator in a shared library, whose two functions are:
+
+        void* alloc(size_t size, int device, void* queue);  // aligned to 64 bytes, or null
+        void free(void* pointer, size_t size, int device, void* queue);
+
+    `free_takes_device=False` selects the older form of `free`, without `device`. `cached=True` puts
+    our cache on top, so that the library sees few, large requests. Both are for the CPU alone.
+    """
+
+    def __init__(
+        self,
+        path_to_lib_file: str | os.PathLike[str],
+        alloc_fn_name: str,
+        free_fn_name: str,
+        *,
+        cached: bool = False,
+        free_takes_device: bool = True,
+    ) -> None:
+        self._source = (plugins.locate(path_to_lib_file), alloc_fn_name, free_fn_name)
+        self._allocate, self._free = plugins.load_functions(*self._source)
+        self._cached = bool(cached)
+        self._free_takes_device = bool(free_takes_device)
+
+    def __repr__(self) -> str:
+        return f"PluggableAllocator({', '.join(map(repr, self._source))}, cached={self._cached})"
+
+
+class _BuiltInAllocator:
+    def __repr__(self) -> str:
+        return "<torchkeel's built-in CPU allocator>"
+
+
+_BUILT_IN = _BuiltInAllocator()
+_on_cpu: PluggableAllocator | _BuiltInAllocator = _BUILT_IN
+
+
+def get_current_allocator(device: Device = None) -> Any:
+    """The allocator in use, which `change_current_allocator` accepts."""
+    device_type = resolve(device).type
+    return _on_cpu if device_type == "cpu" else _torch.current_allocator(device_type)
+
+
+def change_current_allocator(allocator: Any, device: Device = None) -> None:
+    """Use `allocator` from now on. A RuntimeError once the current one has served a tensor."""
+    from torchkeel.device.installation import install
+
+    device_type = resolve(device).type
+    if device_type == "cpu":
+        install()
+        use_on_cpu(allocator)
+        return
+    if isinstance(allocator, PluggableAllocator):
+        if allocator._cached or not allocator._free_takes_device:
+            raise UnsupportedError(
+                f"PyTorch's {device_type} plug-ins take neither `cached` nor `free_takes_device`"
+            )
+        own_class = _torch.memory_function(device_type, f"{device_type.upper()}PluggableAllocator")
+        allocator = own_class(*allocator._source)
+    _torch.memory_function(device_type, "change_current_allocator")(allocator)
+
+
+def use_on_cpu(allocator: object) -> None:
+    global _on_cpu
+    if isinstance(allocator, PluggableAllocator):
+        changed = native.use_plugin(
+            allocator._allocate, allocator._free, allocator._free_takes_device, allocator._cached
+        )
+    elif isinstance(allocator, _BuiltInAllocator):
+        changed = native.use_pages()
+    else:
+        raise TypeError(f"expected a torchkeel.PluggableAllocator, not {type(allocator).__name__}")
+    if not changed:
+        raise UnsupportedError(
+            "can't change the CPU allocator, because the current one has already served tensors; "
+            "change it before creating any, or start with `torchkeel run --allocator`"
+        )
+    _on_cpu = allocator

@@ -1,0 +1,68 @@
+"""`install()`: the heap goes under PyTorch, and the memory API onto `torch.cpu`."""
+
+import os
+import threading
+
+from torchkeel.base.errors import UsageError
+from torchkeel.cpu import hook, limits, settings
+from torchkeel.cpu.native import native
+
+_lock = threading.RLock()
+_installed = False
+
+
+def install() -> None:
+    """Serve PyTorch's CPU tensors from torchkeel's heap, for the rest of the process.
+
+    Tensors that already exist stay where they are, uncounted. A second call does nothing. On a
+    PyTorch or platform that can't be served this raises UnsupportedError and changes nothing.
+    """
+    global _installed
+    if _installed:
+        return
+    import torch  # noqa: F401 (outside the lock, since under `run` this import calls us again)
+
+    from torchkeel.device.torch_cpu import extend_torch_cpu
+
+    with _lock:
+        if _installed:
+            return
+        _apply(settings.Settings())
+        hook.take_over()
+        extend_torch_cpu()
+        _installed = True
+
+
+def is_installed() -> bool:
+    """Whether CPU tensors come from torchkeel's heap."""
+    return _installed
+
+
+def set_idle_seconds(seconds: float | None) -> None:
+    """Give back CPU cache that has lain idle this long (by default 10 s). None keeps it."""
+    if seconds is not None and not 0 <= seconds <= settings.MAX_IDLE_SECONDS:
+        raise UsageError(f"the delay must be 0 or more seconds, or None, not {seconds}")
+    install()
+    native.set_idle_seconds(seconds)
+
+
+def _apply(chosen: settings.Settings) -> None:
+    native.set_idle_seconds(chosen.idle_seconds)
+    if chosen.memory_fraction is None:
+        limits.set_limit(chosen.max_memory, f"--max-memory or {settings.MAX_MEMORY}")
+    else:
+        setter = f"--memory-fraction or {settings.MEMORY_FRACTION}"
+        limits.set_fraction(chosen.memory_fraction, setter)
+    if chosen.allocator:
+        from torchkeel.device.allocators import PluggableAllocator, use_on_cpu
+
+        use_on_cpu(PluggableAllocator(*chosen.allocator, cached=chosen.cache_allocator))
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
