@@ -15,6 +15,7 @@ from torchkeel.base.text import printable
 from torchkeel.cli.exit_code import ExitCode
 
 _COMMANDS: dict[str, str] = {
+    "run": "run a program on a faster CPU heap, with exact counters and limits",
     "report": "explain memory snapshots: who holds the peak, what leaks, why memory ran out",
     "devices": "show this machine and the GPU profiles, or one profile in full",
 }
@@ -43,7 +44,9 @@ def _dispatch(argv: list[str]) -> int:
         prog=f"torchkeel {name}", description=_COMMANDS[name], allow_abbrev=False
     )
     command.add_arguments(parser)
-    code: ExitCode = command.execute(parser.parse_args(argv[1:]))
+    # A command that runs a program has to find where its own options end.
+    parse = getattr(command, "parse", argparse.ArgumentParser.parse_args)
+    code: ExitCode = command.execute(parse(parser, argv[1:]))
     return code
 
 

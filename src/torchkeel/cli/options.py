@@ -1,7 +1,8 @@
 """Options that several commands share."""
 
 import argparse
-from os.path import realpath
+from collections.abc import Callable
+from os.path import abspath, realpath
 
 from torchkeel.base.errors import UsageError
 from torchkeel.base.files import STDOUT, check_writable
@@ -14,12 +15,39 @@ _OUTPUTS = {
 }
 
 
-def size(text: str) -> int:
-    """An argparse type that keeps our reason for refusing a size."""
-    try:
-        return parse_size(text)
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def typed(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """An argparse type that keeps our reason for refusing a value."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+size = typed(parse_size)
+
+
+def parse_count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 19 and int(text) > 0):
+        raise UsageError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parse_with_program(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Parse our options, and leave all from the program's first word on as `program`."""
+    end = 0
+    while end < len(argv) and (argv[end] == "-h" or argv[end][:2] == "--" != argv[end]):
+        word = argv[end]
+        is_switch = word in ("-h", "--help") or parser.get_default(_dest(word)) is False
+        end += 1 if is_switch or "=" in word else 2
+    return parser.parse_args(argv[:end], argparse.Namespace(program=argv[end:]))
+
+
+def _dest(option: str) -> str:
+    return option.lstrip("-").replace("-", "_")
 
 
 def add_outputs(parser: argparse.ArgumentParser, *names: str) -> None:
@@ -37,7 +65,17 @@ def check_outputs(arguments: argparse.Namespace, *inputs: str) -> None:
         if path is None:
             continue
         check_writable(path)
+        if path.endswith(".py"):  # as in `run --json train.py config.yaml`
+            raise UsageError(f"--{name} takes the name of a file to write, and {path} is a program")
         place = path if path == STDOUT else realpath(path)
         if place in taken:
             raise UsageError(f"--{name} {path} would overwrite {taken[place]}; choose another file")
         taken[place] = f"the output of --{name}"
+
+
+def absolute_outputs(arguments: argparse.Namespace) -> dict[str, str]:
+    """The chosen outputs, safe from a program that changes its directory."""
+    chosen = {name: getattr(arguments, name) for name in _OUTPUTS}
+    return {
+        name: path if path == STDOUT else abspath(path) for name, path in chosen.items() if path
+    }

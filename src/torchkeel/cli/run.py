@@ -1,0 +1,86 @@
+"""`torchkeel run`."""
+
+import argparse
+import os
+
+from torchkeel.base.errors import UsageError
+from torchkeel.cli import options
+from torchkeel.cli.exit_code import ExitCode
+from torchkeel.cpu import settings
+from torchkeel.cpu.native import require_heap
+
+parse = options.parse_with_program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (script.py | -m module | -- command) [arguments]"
+    limit = parser.add_argument_group("limits, for each process").add_mutually_exclusive_group()
+    limit.add_argument(
+        "--max-memory",
+        metavar="SIZE|auto",
+        type=options.typed(settings.parse_limit),
+        help="raise torch.OutOfMemoryError beyond SIZE (4G and 4GiB are binary, 4GB is decimal), "
+        "or with 'auto', where the container or host would kill the job",
+    )
+    limit.add_argument(
+        "--memory-fraction",
+        metavar="F",
+        type=options.typed(settings.parse_fraction),
+        help="the same, as a share of the container's or host's memory",
+    )
+    heap = parser.add_argument_group("the heap")
+    heap.add_argument(
+        "--idle-seconds",
+        metavar="N|never",
+        type=options.typed(lambda text: settings.parse_idle_seconds(text) or text),
+        help="give back cache that has lain idle this long (default: 10)",
+    )
+    heap.add_argument(
+        "--allocator",
+        metavar="LIB:ALLOC:FREE",
+        type=options.typed(settings.parse_allocator),
+        help="take memory from two functions in a shared library",
+    )
+    heap.add_argument("--cache-allocator", action="store_true", help="put our cache on top of them")
+    options.add_outputs(parser, "record", "html", "json")
+    parser.add_argument(
+        "--max-entries",
+        metavar="N",
+        type=options.typed(options.parse_count),
+        help="how many of the latest events --record and --html keep (default: 250000)",
+    )
+    parser.add_argument("--quiet", action="store_true", help="print no summary")
+
+
+def execute(arguments: argparse.Namespace) -> ExitCode:
+    require_heap()
+    from torchkeel.launch.program import become, command_for  # imports what only Linux has
+
+    options.check_outputs(arguments, *arguments.program[:1])
+    command = command_for(arguments.program)
+    _export_settings(arguments)
+    job = {"quiet": arguments.quiet, "max_entries": arguments.max_entries}
+    become(command, job | options.absolute_outputs(arguments))
+
+
+def _export_settings(arguments: argparse.Namespace) -> None:
+    """Options override the environment. Mistakes in either are caught before the program starts."""
+    if arguments.max_memory or arguments.memory_fraction:
+        os.environ[settings.MAX_MEMORY] = str(arguments.max_memory or "")
+        os.environ[settings.MEMORY_FRACTION] = str(arguments.memory_fraction or "")
+    if arguments.idle_seconds:
+        os.environ[settings.IDLE_SECONDS] = str(arguments.idle_seconds)
+    if arguments.allocator:
+        os.environ[settings.ALLOCATOR] = ":".join(arguments.allocator)
+    if arguments.cache_allocator:
+        os.environ[settings.CACHE_ALLOCATOR] = "1"
+
+    if allocator := settings.Settings().allocator:
+        from torchkeel.cpu import plugins
+
+        library, *functions = allocator
+        library = plugins.locate(library)
+        plugins.load_functions(library, *functions)
+        os.environ[settings.ALLOCATOR] = ":".join([library, *functions])
+    elif arguments.cache_allocator:
+        raise UsageError("--cache-allocator needs --allocator")

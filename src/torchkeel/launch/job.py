@@ -1,0 +1,32 @@
+"""What the launcher tells each Python process of a job, through the environment."""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PYTHON = "TORCHKEEL_PYTHON"  # the interpreter that we serve; startup/sitecustomize.py checks it
+PID = "TORCHKEEL_PID"  # of the process that the launcher became
+LEADER = "TORCHKEEL_LEADER"  # the process id of the outermost Python above this one
+OPTIONS = "TORCHKEEL_OPTIONS"
+
+
+class Job:
+    """This process's part in the job, read at start-up: the program may edit the environment."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.is_launched = os.environ.get(PID) == str(self.pid)
+        if not os.environ.get(LEADER):
+            os.environ[LEADER] = str(self.pid)
+        self.leader = int(os.environ[LEADER])
+        # A leader reports for all of the job's processes. Under a shell script there are several.
+        self.is_leader = self.leader == self.pid
+        self._options = os.environ.get(OPTIONS, "{}")
+
+    @property
+    def options(self) -> "dict[str, Any]":
+        import json  # only once the program has imported torch, or has ended
+
+        return dict(json.loads(self._options))

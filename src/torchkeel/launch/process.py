@@ -1,0 +1,79 @@
+"""The runtime inside each Python process of a job: it waits for torch, and reports at the end."""
+
+import _thread
+import atexit
+import os
+
+from torchkeel.base.errors import TorchkeelError
+from torchkeel.base.import_hook import when_imported
+from torchkeel.base.text import tell
+from torchkeel.launch.job import Job
+
+# How long SIGTERM waits for our files. Docker, the least patient, sends SIGKILL after 10 s.
+_GRACE_SECONDS = 9
+
+
+def start() -> None:
+    run = _Run(Job())
+    atexit.register(run.finish)  # the first to be registered, and so the last to run
+    when_imported("torch", run.install)
+
+
+class _Run:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._scope: int | None = None  # holds the peaks, which the program can't reset
+        self._finishing = _thread.allocate_lock()
+        self._finished = False
+
+    def install(self) -> None:
+        from torchkeel.cpu import recording, settings
+        from torchkeel.cpu.native import native
+        from torchkeel.device.installation import install
+
+        try:
+            install()
+        except TorchkeelError as error:
+            if not settings.is_demanding():
+                tell(f"{error}. The program continues on PyTorch's own allocator.")
+                return
+            tell(str(error))
+            self._finished = True
+            raise SystemExit(1) from None
+        if self._job.pid != os.getpid():  # forked before torch was imported
+            return
+        self._scope = native.open_scope()
+        options = self._job.options
+        if options.get("record") or options.get("html"):
+            recording.start(options.get("max_entries") or recording.DEFAULT_MAX_ENTRIES)
+        has_outputs = any(options.get(name) for name in ("record", "html", "json"))
+        if has_outputs and native.postpone_termination(_GRACE_SECONDS):
+            _thread.start_new_thread(self._finish_on_sigterm, ())
+
+    def finish(self) -> None:
+        if self._job.pid != os.getpid():  # a forked child's counters include its parent's
+            return
+        with self._finishing:
+            if self._finished:
+                return
+            self._finished = True
+            try:
+                self._report()
+            finally:
+                if self._scope is not None:
+                    from torchkeel.cpu.native import native
+
+                    native.resume_termination()
+
+    def _finish_on_sigterm(self) -> None:
+        from torchkeel.cpu.native import native
+
+        native.wait_for_termination()
+        self.finish()
+
+    def _report(self) -> None:
+        if self._scope is None and not self._job.is_leader:
+            return
+        from torchkeel.launch.results import report
+
+        report(self._job, self._scope)

@@ -1,0 +1,54 @@
+"""Becomes the user's program.
+
+We exec rather than supervise, so the process id, signals, terminal and exit status are the
+program's own. The runtime gets in through a sitecustomize, which Python children inherit.
+"""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Mapping
+
+from torchkeel.base.errors import InputError, UsageError
+from torchkeel.launch import job
+from torchkeel.launch.spool import create_spool
+
+TYPE_CHECKING = False  # typing is slow to import
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def command_for(program: list[str]) -> list[str]:
+    """`script.py ARGS`, `-m module ARGS` or `-- command`, as a command line."""
+    command = program[1:] if program[:1] == ["--"] else program
+    if not command:
+        raise UsageError("name a program: script.py, -m module, or -- command")
+    # Elsewhere "--" only ends the options, and people put it before a script out of habit.
+    is_script = command[0].endswith(".py") and not os.access(command[0], os.X_OK)
+    if program[0] == "--" and not (is_script and os.path.isfile(command[0])):
+        return command
+    if command[0] in ("-I", "-E", "-S"):
+        raise UsageError(f"Python's {command[0]} would keep torchkeel out; leave it off")
+    return [sys.executable, *command]
+
+
+def become(command: list[str], options: Mapping[str, object]) -> "NoReturn":
+    """Replace this process with `command`. `options` reach each of its Pythons, as a `Job`."""
+    inherited = os.environ.get("PYTHONPATH")
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited])),
+        job.PYTHON: f"{os.path.realpath(sys.prefix)} {sys.version}",
+        job.PID: str(os.getpid()),
+        job.OPTIONS: json.dumps({**options, "spool": create_spool()}),
+        job.LEADER: "",
+    }
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        raise InputError(f"can't start {command[0]}: {error.strerror}") from None
