@@ -2,11 +2,12 @@
 
 import random
 
-from torchkeel.gpu.allocator import CachingAllocator
+from torchkeel.gpu.allocator import CachingAllocator, snapshot
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import MIB, Settings
+from torchkeel.snapshot.parsing import from_dict
 
 STREAMS = (0, 0x1000, 0x2000)  # PyTorch takes a stream from elsewhere to be an aligned pointer
 
@@ -30,6 +31,26 @@ class FallingDriver(Driver):
     def place(self, size, expandable):
         self._next_address -= size
         return self._next_address
+
+
+def malloc(name, mebibytes, stream=0):
+    return "malloc", name, int(mebibytes * MIB), stream
+
+
+# Two 40 MiB segments, each pinned by one small block, then a request that neither can hold.
+# It runs out of 100 MiB, unless segments are expandable and their free pages can be given back.
+FRAGMENTING = [
+    *(malloc(name, 40) for name in (0, 1)),
+    ("free", 0),
+    malloc(2, 2),
+    ("free", 1),
+    malloc(3, 39),
+    ("free", 3),
+    malloc(4, 38),
+    malloc(5, 2),
+    ("free", 4),
+    malloc(6, 50),
+]
 
 
 def random_size(rng):
@@ -85,6 +106,14 @@ class Machine:
         for command in program:
             self.execute(*command)
         return self
+
+    def snapshot(self, skip=0):
+        """The snapshot so far, without the events of its first `skip` allocations."""
+        data = snapshot(self.allocator)
+        trace = data["device_traces"][0]
+        starts = [0, *(n + 1 for n, event in enumerate(trace) if event["action"] == "alloc")]
+        data["device_traces"][0] = trace[starts[skip] :]
+        return from_dict(data)
 
     def execute(self, command, a=0, b=0, c=0):
         """Returns the error, if the command ran out of memory."""

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from gpu.programs import SETTINGS, Machine, random_program
 from processes import execute
-
 from torchkeel.gpu.counters import PoolCounters
 from torchkeel.gpu.settings import MIB, VARIABLES
 from torchkeel.gpu.supply import TieBreak

@@ -17,6 +17,7 @@ from torchkeel.cli.exit_code import ExitCode
 _COMMANDS: dict[str, str] = {
     "run": "run a program on a faster CPU heap, with exact counters and limits",
     "report": "explain memory snapshots: who holds the peak, what leaks, why memory ran out",
+    "replay": "rerun a GPU's snapshot under other allocator settings, or on another card",
     "devices": "show this machine and the GPU profiles, or one profile in full",
 }
 

@@ -1,7 +1,7 @@
 """The policy of PyTorch's caching allocator for one CUDA or XPU device."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from torchkeel.base.errors import UnsupportedError, UsageError
@@ -14,6 +14,7 @@ from torchkeel.gpu.out_of_memory import OutOfMemory, Shortage
 from torchkeel.gpu.private_pools import Pools
 from torchkeel.gpu.settings import Settings
 from torchkeel.gpu.supply import Supply, TieBreak
+from torchkeel.snapshot.model import DEFAULT_POOL, PoolId
 from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
 
 Backend = Literal["cuda", "xpu"]
@@ -33,12 +34,13 @@ class CachingAllocator:
         backend: Backend = "cuda",
         device: int = 0,
         tie_break: TieBreak = TieBreak.ADDRESS,
+        detailed: bool = True,
     ) -> None:
         settings = settings or Settings()
         self.backend = backend
         self.device = device
         self._cuda = backend == "cuda"
-        self.counters = Counters(settings.as_snapshot()["max_split_size"])
+        self.counters = Counters(settings.as_snapshot()["max_split_size"], detailed)
         self.pools = Pools(self.counters, newest_scope_wins=self._cuda)
         self.supply = Supply(driver, self.counters, tie_break)
         self.configure(settings)
@@ -109,9 +111,10 @@ class CachingAllocator:
             cache.add(remainder)
         block.state, block.requested, block.frames = ALLOCATED, requested, frames
 
-        for counters in cache.pool.counters:
+        for stat in cache.pool.allocated_bytes:
+            stat.increase(size)
+        for counters in cache.pool.block_counters:
             counters.allocation.increase(1)
-            counters.allocated_bytes.increase(size)
             counters.active.increase(1)
             counters.active_bytes.increase(size)
             counters.requested_bytes.increase(requested)
@@ -136,9 +139,10 @@ class CachingAllocator:
         if block.state is not ALLOCATED:
             raise UsageError(f"can't free {block}: it is not allocated")
         cache = block.segment.cache
-        for counters in cache.pool.counters:
+        for stat in cache.pool.allocated_bytes:
+            stat.decrease(block.size)
+        for counters in cache.pool.block_counters:
             counters.allocation.decrease(1)
-            counters.allocated_bytes.decrease(block.size)
         if block.size >= self.settings.max_split_size:
             self.counters.oversize_allocations.decrease(1)
         if self.supply.history is not None:
@@ -170,9 +174,13 @@ class CachingAllocator:
             block.other_streams = None
             self._complete_free(block, frames)
 
-    def empty_cache(self, frames: Frames = None) -> None:
-        flushed = [pair for pair in self.pools.private() if not pair.users]
-        if not self.pools.capturing:
+    def empty_cache(self, frames: Frames = None, pool_id: PoolId = DEFAULT_POOL) -> None:
+        """Release what is unused: everywhere, or in one private pool that has no users."""
+        everywhere = pool_id == DEFAULT_POOL
+        flushed = [
+            p for p in self.pools.private() if not p.users and (everywhere or p.id == pool_id)
+        ]
+        if everywhere and not self.pools.capturing:
             self.counters.tallies["num_sync_all_streams"] += 1
             self.synchronize()
             self.poll(frames)
@@ -198,23 +206,14 @@ class CachingAllocator:
         settings = self.settings
         if settings.garbage_collection_threshold and self.limit is not None:
             cache.pool.lookups += 1
-        candidates = cache.at_least(size)
-        first = next(candidates, None)
-        if first is None:
-            return None
-        block = first[3]
-        if block.segment.page:
+        block = cache.best_fit(size)
+        if block is not None and block.segment.page:
             if not expandable:  # it was switched off while the program ran
-                fixed = next((key[3] for key in candidates if not key[3].segment.page), None)
-                if fixed is None:
-                    return None
-                block = fixed
+                block = next((b for b in cache.at_least(size) if not b.segment.page), None)
             elif block.next is not None and block.next.state is UNMAPPED:
-                # A block that could grow is kept for later, if the next best is a tighter fit.
-                for *_, successor in candidates:
-                    if not block.segment.page or _reach(successor) >= _reach(block):
-                        break
-                    block = successor
+                block = _spare_growing_blocks(cache.at_least(size))
+        if block is None:
+            return None
         if block.size < settings.max_split_size:
             return block
         close_enough = (
@@ -290,7 +289,7 @@ class CachingAllocator:
         block.frames = None
         merged = cache.merge_and_add(block)
         is_split = block.previous is not None or block.next is not None
-        for counters in cache.pool.counters:
+        for counters in cache.pool.block_counters:
             counters.active.decrease(1)
             counters.active_bytes.decrease(size)
             counters.requested_bytes.decrease(block.requested)
@@ -315,7 +314,10 @@ class CachingAllocator:
             allocated=self.counters.all.allocated_bytes.current,
             reserved=self.supply.reserved,
             cached_in_private_pools=sum(
-                key[0] for pool in private for cache in pool.values() for key in cache.free
+                block.size
+                for pool in private
+                for cache in pool.values()
+                for block in cache.at_least(0)
             ),
         )
 
@@ -335,6 +337,16 @@ def snapshot(*allocators: CachingAllocator) -> dict[str, Any]:
         "allocator_settings": allocators[0].settings.as_snapshot(),
         "external_annotations": [],
     }
+
+
+def _spare_growing_blocks(candidates: Iterator[Block]) -> Block:
+    """A block that could grow is kept for later, if the next best one is a tighter fit."""
+    block = next(candidates)
+    for successor in candidates:
+        if not block.segment.page or _reach(successor) >= _reach(block):
+            break
+        block = successor
+    return block
 
 
 def _reach(block: Block) -> int:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sortedcontainers import SortedList
-
-from torchkeel.gpu.counters import Counters, PoolId
-
-DEFAULT_POOL: PoolId = (0, 0)
+from torchkeel.gpu.counters import Counters
+from torchkeel.gpu.free_list import FreeList
+from torchkeel.snapshot.model import PoolId
 
 # A stack in PyTorch's format, innermost frame first. The model only passes it on.
-Frames = list[dict[str, Any]] | None
+Frames = Sequence[Any] | None
 
 # The states of a block. The first three are the words of PyTorch's snapshots.
 ALLOCATED = "active_allocated"
@@ -109,38 +107,27 @@ class Segment:
             block = block.next
 
 
-class Cache:
-    """The free blocks of one pool and stream, from the smallest up."""
+class Cache(FreeList):
+    """The free blocks of one pool and stream."""
 
-    __slots__ = ("free", "pool", "stream", "unmapped")
+    __slots__ = ("pool", "stream", "unmapped")
 
     def __init__(self, pool: Pool, stream: int) -> None:
+        super().__init__()
         self.pool = pool
         self.stream = stream
-        self.free: SortedList[tuple[int, int, int, Block]] = SortedList()
         self.unmapped: dict[int, Block] = {}  # by their end, which cutting leaves as it is
-
-    def add(self, block: Block) -> None:
-        block.key = key = (block.size, block.segment.rank, block.address, block)
-        block.cached_at = self.pool.lookups
-        self.free.add(key)
-
-    def remove(self, block: Block) -> None:
-        self.free.remove(block.key)
-
-    def at_least(self, size: int) -> Iterator[tuple[int, int, int, Block]]:
-        return self.free.irange((size,))  # type: ignore[arg-type]
 
     def merge_and_add(self, block: Block) -> int:
         """Make a block free, joined with its free neighbours. Returns how many there were."""
         merged = 0
         previous, following = block.previous, block.next
         if previous is not None and previous.state is FREE:
-            self.free.remove(previous.key)
+            self.remove(previous)
             block.absorb_previous(previous)
             merged = 1
         if following is not None and following.state is FREE:
-            self.free.remove(following.key)
+            self.remove(following)
             block.absorb_next(following)
             merged += 1
         block.state = FREE
@@ -156,6 +143,8 @@ class Pool(dict[int, Cache]):
         self.small = small
         self.lookups = 0
         self.counters = (counters.all, counters.small_pool if small else counters.large_pool)
+        self.block_counters = self.counters if counters.detailed else ()
+        self.allocated_bytes = [c.allocated_bytes for c in self.block_counters or [counters.all]]
 
     def __missing__(self, stream: int) -> Cache:
         cache = self[stream] = Cache(self, stream)

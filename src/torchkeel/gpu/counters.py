@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torchkeel.snapshot.model import PoolId
 from torchkeel.snapshot.statistics import Stat
-
-PoolId = tuple[int, int]
 
 _SCOPES = ("all", "small_pool", "large_pool")
 _TALLIES = (
@@ -57,7 +56,10 @@ class PoolCounters:
 
 
 class Counters:
-    def __init__(self, max_split_size: int) -> None:
+    """Unless `detailed`, blocks count only towards `all.allocated_bytes`, which is much faster."""
+
+    def __init__(self, max_split_size: int, detailed: bool) -> None:
+        self.detailed = detailed
         self.all = PoolCounters()
         self.small_pool = PoolCounters()
         self.large_pool = PoolCounters()

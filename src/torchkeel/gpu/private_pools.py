@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 from torchkeel.base.errors import UsageError
-from torchkeel.gpu.blocks import DEFAULT_POOL, PoolPair
-from torchkeel.gpu.counters import Counters, PoolId
+from torchkeel.gpu.blocks import PoolPair
+from torchkeel.gpu.counters import Counters
+from torchkeel.snapshot.model import DEFAULT_POOL, PoolId
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,10 +4,11 @@ import itertools
 from enum import Enum
 
 from torchkeel.gpu import sizing
-from torchkeel.gpu.blocks import DEFAULT_POOL, FREE, UNMAPPED, Block, Cache, Frames, Pool, Segment
+from torchkeel.gpu.blocks import FREE, UNMAPPED, Block, Cache, Frames, Pool, Segment
 from torchkeel.gpu.counters import Counters
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
+from torchkeel.snapshot.model import DEFAULT_POOL
 
 
 class TieBreak(Enum):
@@ -58,30 +59,29 @@ class Supply:
         """Map pages until a free block has `size` bytes."""
         block = _lowest_room(cache, size)
         if block is None:
-            span = sizing.round_up(self.driver.total + self.driver.total // 8, page)
-            # A real driver would refuse a request beyond its addresses; ours may be unbounded.
-            span = max(span, sizing.round_up(size, page))
-            block = self.add_expandable(cache, self.driver.place(span, True), span, page)
+            address = self.driver.place(self._span(size, page), True)
+            block = self.add_expandable(cache, address, size, page)
         while block.state is UNMAPPED or block.size < size:
-            hole, missing = (
-                (block, size) if block.state is UNMAPPED else (block.next, size - block.size)
-            )
+            hole = block if block.state is UNMAPPED else block.next
             assert hole is not None
+            missing = size - (hole.address - block.address)
             missing = min(sizing.round_up(missing, hole.segment.page), hole.size)
             if missing > self.available:
                 return None
-            block = self.map(hole, missing, frames)
+            block = self.map(hole, hole.address, missing, frames)
         return block
 
-    def add_expandable(self, cache: Cache, address: int, span: int, page: int) -> Block:
-        segment = Segment(cache, address, span, next(self._ranks), page)
+    def add_expandable(self, cache: Cache, address: int, at_least: int, page: int) -> Block:
+        segment = Segment(cache, address, self._span(at_least, page), next(self._ranks), page)
         self.segments.add(segment)
-        cache.unmapped[address + span] = segment.first
+        cache.unmapped[address + segment.size] = segment.first
         return segment.first
 
-    def map(self, hole: Block, size: int, frames: Frames) -> Block:
-        """Back the first `size` bytes of an unmapped block with memory."""
-        segment, address = hole.segment, hole.address
+    def map(self, hole: Block, address: int, size: int, frames: Frames) -> Block:
+        """Back part of an unmapped block with memory. What lies above it remains `hole`."""
+        segment = hole.segment
+        if address > hole.address:
+            segment.cache.unmapped[address] = hole.cut(address - hole.address)
         block = hole.cut(size) if size < hole.size else segment.cache.unmapped.pop(address + size)
         segment.cache.merge_and_add(block)
         segment.frames = segment.frames or frames
@@ -91,7 +91,7 @@ class Supply:
     def release_unused(self, pool: Pool, frames: Frames) -> None:
         """Give back every wholly free segment, and every wholly free page."""
         smallest = sizing.SMALL_SEGMENT  # so a flush never walks the many small holes
-        blocks = [key[-1] for stream in sorted(pool) for key in pool[stream].at_least(smallest)]
+        blocks = [block for stream in sorted(pool) for block in pool[stream].at_least(smallest)]
         for block in blocks:
             if _is_releasable(block):
                 self._release(block, frames)
@@ -102,9 +102,7 @@ class Supply:
     def release_oversize(self, cache: Cache, size: int, frames: Frames) -> bool:
         """Give back just enough oversize blocks to make room for `size` bytes, if there are."""
         wanted = max(size, self.oversize_from)
-        oversize = [
-            key[-1] for key in cache.at_least(self.oversize_from) if _is_releasable(key[-1])
-        ]
+        oversize = list(filter(_is_releasable, cache.at_least(self.oversize_from)))
         enough = [block for block in oversize if block.size >= wanted]
         for block in enough[:1] or reversed(oversize):
             self._release(block, frames)
@@ -120,7 +118,7 @@ class Supply:
         blocks = [
             block
             for stream in sorted(pool)
-            for *_, block in pool[stream].at_least(sizing.SMALL_SEGMENT)
+            for block in pool[stream].at_least(sizing.SMALL_SEGMENT)
             if not block.is_split
         ]
         while target > 0 and blocks:
@@ -132,6 +130,15 @@ class Supply:
                 self._release(block, frames)
                 target -= block.size
             blocks = [block for block in blocks if block.segment in self.segments]
+
+    def drop_if_unmapped(self, segment: Segment) -> None:
+        if segment.first.state is UNMAPPED and not segment.first.is_split:
+            del segment.cache.unmapped[segment.address + segment.size]
+            self._drop(segment)
+
+    def _span(self, at_least: int, page: int) -> int:
+        # PyTorch reserves 9/8 of the device. Ours may have been given more capacity than that.
+        return sizing.round_up(max(self.driver.total * 9 // 8, at_least), page)
 
     def _release(self, block: Block, frames: Frames) -> None:
         segment = block.segment
@@ -164,9 +171,7 @@ class Supply:
         if block.next is not None and block.next.state is UNMAPPED:
             block.absorb_next(block.next)
         cache.unmapped[block.address + block.size] = block
-        if not block.is_split:
-            del cache.unmapped[block.address + block.size]
-            self._drop(segment)
+        self.drop_if_unmapped(segment)
 
     def _drop(self, segment: Segment) -> None:
         self.segments.remove(segment)

@@ -1,0 +1,66 @@
+"""Free blocks in the order of best fit."""
+
+from __future__ import annotations
+
+from bisect import bisect, bisect_left, insort
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torchkeel.gpu.blocks import Block
+
+    Key = tuple[int, int, int, Block]
+
+_MAX_CHUNK = 512
+
+
+class FreeList:
+    """A sorted list in chunks of bounded length, so that no change moves many entries.
+
+    This is the inner loop of a replay, and sortedcontainers' SortedList takes twice as long here.
+    """
+
+    __slots__ = ("_bounds", "_chunks")
+
+    def __init__(self) -> None:
+        self._chunks: list[list[Key]] = [[]]  # only a sole chunk can be empty
+        self._bounds: list[
+            tuple[int, int, int]
+        ] = []  # the least key that each chunk but the first may hold
+
+    def add(self, block: Block) -> None:
+        block.key = key = (block.size, block.segment.rank, block.address, block)
+        block.cached_at = block.segment.cache.pool.lookups
+        index = bisect(self._bounds, key)
+        chunk = self._chunks[index]
+        insort(chunk, key)
+        if len(chunk) > _MAX_CHUNK:
+            half = _MAX_CHUNK // 2
+            self._bounds.insert(index, chunk[half][:3])
+            self._chunks[index : index + 1] = chunk[:half], chunk[half:]
+
+    def remove(self, block: Block) -> None:
+        key = block.key
+        del block.key  # a cycle, which would leave merged blocks to the collector
+        index = bisect(self._bounds, key)
+        chunk = self._chunks[index]
+        del chunk[bisect_left(chunk, key)]
+        if not chunk and self._bounds:
+            del self._chunks[index], self._bounds[max(index - 1, 0)]
+
+    def best_fit(self, size: int) -> Block | None:
+        probe = (size,)
+        index = bisect(self._bounds, probe)
+        chunk = self._chunks[index]
+        position = bisect_left(chunk, probe)
+        if position < len(chunk):
+            return chunk[position][3]
+        return self._chunks[index + 1][0][3] if index < len(self._bounds) else None
+
+    def at_least(self, size: int) -> Iterator[Block]:
+        """The blocks from the best fit on. The list must not change meanwhile."""
+        probe = (size,)
+        for index in range(bisect(self._bounds, probe), len(self._chunks)):
+            chunk = self._chunks[index]
+            for position in range(bisect_left(chunk, probe), len(chunk)):
+                yield chunk[position][3]

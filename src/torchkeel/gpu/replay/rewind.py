@@ -1,0 +1,254 @@
+"""Works out what the allocator held when a trace began, from the state in which it ended."""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from sortedcontainers import SortedDict, SortedList
+
+from torchkeel.gpu import sizing
+from torchkeel.gpu.settings import Settings
+from torchkeel.snapshot.model import DEFAULT_POOL, Event, PoolId, Segment, Stack
+from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+
+ACQUIRES = frozenset({"segment_alloc", "segment_map"})
+RELEASES = frozenset({"segment_free", "segment_unmap"})
+COMPLETES = frozenset({"free_completed", "free"})
+SEGMENT_ACTIONS = ACQUIRES | RELEASES
+FREES = COMPLETES | {"free_requested"}
+
+
+class Home(NamedTuple):
+    """Names the cache that a segment belongs to."""
+
+    pool_id: PoolId
+    stream: int
+    small: bool
+
+
+@dataclasses.dataclass
+class Inherited:
+    """A block that was allocated before the trace."""
+
+    address: int
+    size: int
+    requested: int
+    stream: int
+    pool_id: PoolId
+    frames: Stack  # empty if it was freed in the trace: only the stack of the free is known
+    pending: bool  # its free had been requested
+    survives: bool  # it is in the final state, so its size is known
+
+
+class Held(NamedTuple):
+    """A segment, or a mapped run of an expandable one."""
+
+    address: int
+    size: int
+    home: Home
+    expandable: bool
+    frames: Stack = ()
+
+
+@dataclasses.dataclass
+class Start:
+    held: list[Held]  # in address order, as are the blocks
+    blocks: list[Inherited]
+    bases: dict[Home, int]  # where each expandable segment begins
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.held and not self.blocks
+
+
+def rewind(trace: Sequence[Event], final: Sequence[Segment], settings: Settings) -> Start:
+    changes = _segment_changes(trace, final, settings)
+    ranges: SortedDict[int, Held] = SortedDict()
+    for acquired, held in [*((False, _held(segment)) for segment in final), *reversed(changes)]:
+        _cut_out(ranges, held.address, held.address + held.size)
+        if not acquired and held.size:
+            ranges[held.address] = held
+    start = Start(_join_runs(list(ranges.values())), _inherited(trace, final, settings), {})
+    if start.blocks:
+        _settle_sizes(start, trace, settings)
+    start.bases = _bases(start, changes)
+    return start
+
+
+def by_address(events: Sequence[Event]) -> dict[int, Event]:
+    """The last of the events at each address."""
+    return dict(zip(map(attrgetter("address"), events), events, strict=True))
+
+
+def _held(segment: Segment) -> Held:
+    home = Home(segment.pool_id, segment.stream, segment.segment_type == "small")
+    return Held(segment.address, segment.total_size, home, segment.is_expandable, segment.frames)
+
+
+def _segment_changes(
+    trace: Sequence[Event], final: Sequence[Segment], settings: Settings
+) -> list[tuple[bool, Held]]:
+    """Each segment event, and whether it acquired memory. Events don't say which pool it is for."""
+    indexed = [(i, e) for i, e in enumerate(trace) if e.action in SEGMENT_ACTIONS]
+    known = {segment.address: _held(segment).home for segment in final if segment.is_expandable}
+    small_maps = {}
+    request = 0
+    for index, event in indexed:
+        if event.action == "segment_map":
+            request = max(request, index)
+            while request < len(trace) - 1 and trace[request].action not in ("alloc", "oom"):
+                request += 1
+            small = small_maps[index] = trace[request].size <= SMALL_POOL_LIMIT
+            known[event.address] = Home(event.pool_id or DEFAULT_POOL, event.stream, small)
+
+    addresses = sorted(known)
+    changes = []
+    for index, event in indexed:
+        if event.action == "segment_unmap":
+            at = bisect.bisect(addresses, event.address)
+            near = {address: known[address] for address in addresses[max(at - 1, 0) : at + 1]}
+            small = _is_small_run(event, near, settings.large_segment_size)
+        else:
+            small = small_maps.get(index, event.size == sizing.SMALL_SEGMENT)
+        home = Home(event.pool_id or DEFAULT_POOL, event.stream, small)
+        held = Held(event.address, event.size, home, event.action.endswith("map"))
+        changes.append((event.action in ACQUIRES, held))
+    return changes
+
+
+def _is_small_run(event: Event, near: dict[int, Home], page: int) -> bool:
+    """A run of the large pool is made of large pages, in step with that pool's other runs."""
+    if event.size % page:
+        return True
+    own = {address: home for address, home in near.items() if home.stream == event.stream}
+    if any(not home.small and (event.address - at) % page == 0 for at, home in own.items()):
+        return False
+    return bool(own) and own[min(own, key=lambda at: abs(event.address - at))].small
+
+
+def _cut_out(ranges: "SortedDict[int, Held]", start: int, end: int) -> None:
+    for address in list(ranges.irange(start, end - 1)) + _key_before(ranges, start):
+        held = ranges[address]
+        held_end = address + held.size
+        if held_end <= start:
+            continue
+        del ranges[address]
+        if held.expandable and address < start:
+            ranges[address] = held._replace(size=start - address)
+        if held.expandable and held_end > end:
+            ranges[end] = held._replace(address=end, size=held_end - end)
+
+
+def _key_before(ranges: "SortedDict[int, Held]", address: int) -> list[int]:
+    before = next(ranges.irange(maximum=address - 1, reverse=True), None)
+    return [] if before is None else [before]
+
+
+def _join_runs(ranges: list[Held]) -> list[Held]:
+    joined: list[Held] = []
+    for held in ranges:
+        last = joined[-1] if joined else None
+        touches = last and last.address + last.size == held.address and last.home == held.home
+        if last and touches and last.expandable and held.expandable:
+            joined[-1] = last._replace(size=last.size + held.size)
+        else:
+            joined.append(held)
+    return joined
+
+
+def _inherited(
+    trace: Sequence[Event], final: Sequence[Segment], settings: Settings
+) -> list[Inherited]:
+    """The blocks whose first event is a free, and those that have no event but are there."""
+    first_events = by_address(trace[::-1])
+    has_requests = any(event.action == "free_requested" for event in trace)
+    blocks = [
+        Inherited(
+            *(e.address, sizing.block_size(e.size, settings), e.size, e.stream),
+            *(e.pool_id or DEFAULT_POOL, ()),
+            pending=has_requests and e.action == "free_completed",
+            survives=False,
+        )
+        for e in first_events.values()
+        if e.size and e.action in FREES
+    ]
+    blocks += [
+        Inherited(
+            *(b.address, b.size, b.requested_size or b.size, segment.stream),
+            *(segment.pool_id, b.frames),
+            pending=b.state == "active_pending_free",
+            survives=True,
+        )
+        for segment in final
+        for b in segment.blocks
+        if b.size and b.state != "inactive" and b.address not in first_events
+    ]
+    return sorted(blocks, key=lambda block: block.address)
+
+
+def _settle_sizes(start: Start, trace: Sequence[Event], settings: Settings) -> None:
+    """Events give requested sizes, but a large block keeps a remainder too small to split off.
+
+    A large block is over 1 MiB, so whatever begins within 1 MiB of its end is its neighbour.
+    """
+    neighbours = _first_neighbours(start, trace)
+    held_at = [held.address for held in start.held]
+    ends = [block.address for block in start.blocks[1:]]
+    for block, end in zip(start.blocks, [*ends, 1 << 64], strict=False):
+        held = start.held[bisect.bisect(held_at, block.address) - 1] if held_at else None
+        if held is None or not held.address <= block.address < held.address + held.size:
+            continue
+        block.pool_id = held.home.pool_id
+        if block.survives or held.home.small or held.expandable:
+            continue
+        room = (
+            min(end, held.address + held.size, neighbours.get(block.address, end)) - block.address
+        )
+        if (
+            0 < room - block.size <= SMALL_POOL_LIMIT
+            or settings.max_split_size <= block.size < room
+        ):
+            block.size = room
+
+
+def _first_neighbours(start: Start, trace: Sequence[Event]) -> dict[int, int]:
+    """For each inherited block, the lowest allocation above it while it lived.
+
+    A block that an allocation overlaps was not there: it came after the recording had stopped.
+    """
+    alive = {block.address: block for block in start.blocks}
+    addresses = SortedList(alive)
+    neighbours: dict[int, int] = {}
+    latecomers = set()
+    checked = set()
+    for event in trace:
+        address = event.address
+        if address in alive and event.action in COMPLETES:
+            addresses.remove(alive.pop(address).address)
+        elif event.action == "alloc" and (address, event.size) not in checked:
+            checked.add((address, event.size))  # blocks only die, so a repeat tells nothing new
+            while below := next(
+                addresses.irange(maximum=address + event.size - 1, reverse=True), 0
+            ):
+                if below + alive[below].size <= address:
+                    neighbours[below] = min(address, neighbours.get(below, address))
+                    break
+                latecomers.add(alive.pop(below).address)
+                addresses.remove(below)
+    start.blocks = [b for b in start.blocks if not (b.survives and b.address in latecomers)]
+    return neighbours
+
+
+def _bases(start: Start, changes: list[tuple[bool, Held]]) -> dict[Home, int]:
+    """The lowest address that each expandable segment maps, before it is wholly unmapped."""
+    bases = {held.home: held.address for held in reversed(start.held) if held.expandable}
+    mapped = dict.fromkeys(bases, 0)
+    for acquired, held in [*((True, held) for held in start.held), *changes]:
+        if held.expandable and held.home in mapped:
+            bases[held.home] = min(held.address, bases[held.home])
+            mapped[held.home] += held.size if acquired else -held.size
+            if mapped[held.home] <= 0:
+                del mapped[held.home]
+    return bases
