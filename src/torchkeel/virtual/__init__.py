@@ -1,1 +1,7 @@
-"""The virtual GPU."""
+"""A virtual GPU under real PyTorch. Importing this package imports no torch."""
+
+from torchkeel.virtual.activation import activate, active
+from torchkeel.virtual.findings import Guess, Overflow, Unsupported
+from torchkeel.virtual.gpu import VirtualGpu
+
+__all__ = ["Guess", "Overflow", "Unsupported", "VirtualGpu", "activate", "active"]

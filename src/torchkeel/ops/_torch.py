@@ -1,0 +1,80 @@
+"""Every private name of PyTorch that the registry uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Undo = Callable[[], object]
+
+_live: set[torch.library.Library] = set()  # a library undoes its registrations when it is dropped
+
+
+def _entry(name: str) -> Any:
+    return torch._library.simple_registry.singleton.find(name)
+
+
+def name_of(operator: Any) -> str | None:
+    """The name of an overload, of a packet's default overload, or of a `custom_op`."""
+    if isinstance(operator, torch._ops.OpOverload):
+        return str(operator.name())
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        return str(operator._qualified_op_name)
+    if isinstance(operator, torch.library.CustomOpDef):
+        return operator._qualname
+    return None
+
+
+def register_in_library(name: str, register: Callable[[torch.library.Library], object]) -> Undo:
+    library = torch.library.Library(name.partition("::")[0], "FRAGMENT")
+    register(library)
+    _live.add(library)
+
+    def undo() -> None:
+        _live.discard(library)
+        library._destroy()  # type: ignore[no-untyped-call]
+
+    return undo
+
+
+def fake_kernel(name: str) -> Callable[..., Any] | None:
+    kernel = _entry(name).fake_impl.kernel
+    return None if kernel is None else kernel.func  # type: ignore[no-any-return]
+
+
+def dispatch_rule(name: str, cls: type) -> Callable[..., Any] | None:
+    return _entry(name).torch_dispatch_rules.find(cls)  # type: ignore[no-any-return]
+
+
+def symmetric_arguments(name: str) -> Any:
+    """PyTorch's holder of them, or None in a release that has none."""
+    return getattr(_entry(name), "symm_mem_args", None)
+
+
+def has_effect(name: str) -> bool:
+    entry = _entry(name)
+    if hasattr(entry, "effect"):
+        return entry.effect.effect is not None
+    return any(name_of(operator) == name for operator in _old_effects().SIDE_EFFECTS)
+
+
+def register_effect(name: str, *, ordered: bool) -> Undo:
+    entry = _entry(name)
+    if hasattr(entry, "effect"):
+        effect = torch._library.effects.EffectType.ORDERED if ordered else None
+        return entry.effect.register(effect).destroy  # type: ignore[no-any-return]
+    effects, operator = _old_effects(), torch._library.utils.lookup_op(name)
+    if ordered:
+        effects._register_effectful_op(operator, effects._EffectType.ORDERED)
+    return lambda: effects.SIDE_EFFECTS.pop(operator, None)
+
+
+def _old_effects() -> Any:
+    """Where PyTorch 2.9 keeps effects."""
+    import torch._higher_order_ops.effects
+
+    return torch._higher_order_ops.effects
+
+
+def suggested_memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)

@@ -1,0 +1,27 @@
+"""What PyTorch's CUDA kernels return and take, as entries of the registry.
+
+Each rule names the kernel that it models; paths are under aten/src/ATen/native. A structured
+operator, such as `mm` or `sum`, does its work in its `out` overload, so its rule is entered there.
+"""
+
+from torchkeel.ops.rules import (
+    attention,
+    blas,
+    convolution,
+    copies,
+    indexing,
+    normalization,
+    recurrent,
+    reductions,
+)
+
+__all__ = [
+    "attention",
+    "blas",
+    "convolution",
+    "copies",
+    "indexing",
+    "normalization",
+    "recurrent",
+    "reductions",
+]

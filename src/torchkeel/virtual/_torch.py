@@ -1,0 +1,183 @@
+"""Every private name of PyTorch that the virtual GPU reads or calls.
+
+This module is imported while torch is still importing itself, so it looks nothing up at the top.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    OpOverload = torch._ops.OpOverload[..., Any]
+
+_C: Any = torch._C
+
+
+def set_bindings(bindings: Mapping[str, object]) -> None:
+    """Define or replace names in `torch._C`, on which `torch.cuda` is written."""
+    for name, value in bindings.items():
+        setattr(_C, name, value)
+
+
+def finish_cuda_module(generators: tuple[Any, ...], properties: Callable[[int], object]) -> None:
+    """Set the two names that the real `_cuda_init` adds to `torch.cuda`."""
+    vars(torch.cuda).update(default_generators=generators, _get_device_properties=properties)
+
+
+def bypass_nvml(device_count: int, refuse: Callable[..., object]) -> None:
+    """Replace the two functions through which `torch.cuda` would ask a real driver."""
+    vars(torch.cuda).update(_device_count_nvml=lambda: device_count, _get_pynvml_handler=refuse)
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Unlike `untyped_storage()`, this leaves no reference that could change autograd's choices."""
+    return _C._data_address(tensor)  # type: ignore[no-any-return]
+
+
+def plain_tensors_in(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a wrapper such as DTensor keeps its data in, or else the tensor itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [t for part in inner if isinstance(part, torch.Tensor) for t in plain_tensors_in(part)]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[None]:
+    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()  # type: ignore[no-any-return]
+
+
+def without_host_autocast() -> contextlib.AbstractContextManager[None]:
+    return _C._ExcludeDispatchKeyGuard(_keys("AutocastCPU"))  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Switch autograd back on inside a kernel, with no hooks on the tensors that it saves."""
+    excluded = _C._dispatch_tls_local_exclude_set() - _keys(
+        "AutogradFunctionality", "AutogradOther", "ADInplaceOrView"
+    )
+    with (
+        _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
+
+
+@functools.cache
+def _keys(first: str, *others: str) -> Any:
+    keys = _C.DispatchKeySet(getattr(_C.DispatchKey, first))
+    return keys | _keys(*others) if others else keys
+
+
+def all_operator_names() -> list[str]:
+    return list(_C._dispatch_get_all_op_names())
+
+
+def names_with_kernel(key: str) -> set[str]:
+    return set(_C._dispatch_get_registrations_for_dispatch_key(key))
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def has_python_kernel(name: str, key: str) -> bool:
+    """Whether the kernel for `key` was registered from a Python file."""
+    entries = _C._dispatch_dump(name).splitlines()
+    return any(entry.startswith((f"{key}:", f"{key}[")) and ".py:" in entry for entry in entries)
+
+
+def find_overload(name: str) -> OpOverload:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    found: OpOverload = getattr(
+        getattr(getattr(torch.ops, namespace), packet), overload or "default"
+    )
+    return found
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def accepts_numbers_as_tensors(op: OpOverload) -> bool:
+    return op.namespace == "aten" and bool(_C._should_allow_numbers_as_tensors(op._opname))
+
+
+def call_kernel(op: OpOverload, key: str, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
+
+
+def continue_below_backend_select(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    return op.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+def selects_cuda(keys: Any) -> bool:
+    below = keys.remove(_C.DispatchKey.BackendSelect)
+    return bool(below.highestPriorityTypeId() == _C.DispatchKey.CUDA)
+
+
+def on_operator_lookup(observer: Callable[[str], object]) -> None:
+    """Report each overload that Python finds in `torch.ops`, as it must before calling it."""
+    look_up = _C._jit_get_operation
+
+    def reporting(name: str) -> Any:
+        operation, overloads = look_up(name)
+        for overload in overloads or ():
+            observer(f"{name}.{overload}" if overload else name)
+        return operation, overloads
+
+    _C._jit_get_operation = reporting
+
+
+def is_dispatched(name: str) -> bool:
+    """False for operators that exist only in TorchScript."""
+    return bool(_C._dispatch_has_kernel(name))
+
+
+def fake_context(context: object) -> contextlib.AbstractContextManager[None]:
+    """Choose what `torch.library.get_ctx` returns."""
+    return torch._library.fake_impl.set_ctx_getter(lambda: context)  # type: ignore[no-any-return]
+
+
+def wrap_uncompiled(model: Any) -> Any:
+    """What `torch.compile` would return, `_orig_mod` included, but never compiling."""
+    if not isinstance(model, torch.nn.Module):
+        return model
+    from torch._dynamo import disable
+
+    return disable(model)  # type: ignore[no-untyped-call]
+
+
+def attention_priority() -> list[int]:
+    return list(_C._get_sdp_priority_order())
+
+
+def set_attention_priority(order: list[int]) -> None:
+    _C._set_sdp_priority_order(order)
+
+
+def silence_override_warning() -> None:
+    """libtorch warns, once, when a kernel replaces another. Use that up where it can be caught."""
+    library: Any = torch.library.Library("torchkeel_virtual", "FRAGMENT")
+    library.define("overridden() -> ()")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for _ in range(2):
+            library.impl("overridden", lambda: None, "CPU", allow_override=True)
+    library._destroy()

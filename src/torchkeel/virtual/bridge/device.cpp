@@ -1,0 +1,210 @@
+// Devices, streams, events and generators. Work is done when its call returns, so nothing waits.
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
+
+#include "bridge.h"
+
+namespace torchkeel {
+namespace {
+
+constexpr int kMaxDevices = 64;
+constexpr int kStreamsPerPool =
+    32;  // as in c10/cuda/CUDAStream.cpp, which also reuses them in turn
+
+c10::DeviceIndex device_count = 1;
+long cuda_version = 0;
+long cudnn_version = 0;
+
+thread_local c10::DeviceIndex active_device = 0;
+thread_local std::array<c10::StreamId, kMaxDevices> active_streams{};
+
+c10::DeviceIndex checked(c10::DeviceIndex index) {
+  TORCH_CHECK(index < device_count, "CUDA error: invalid device ordinal");
+  return index < 0 ? active_device : index;
+}
+
+c10::Stream stream_on(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(c10::kCUDA, checked(device.index())), id);
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  using Clock = std::chrono::steady_clock;
+
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
+  c10::Device getDevice() const override { return {c10::kCUDA, active_device}; }
+  void setDevice(c10::Device device) const override { active_device = checked(device.index()); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < device_count) active_device = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {c10::kCUDA, std::exchange(active_device, checked(device.index()))};
+  }
+
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
+  c10::Stream getStream(c10::Device device) const override {
+    return stream_on(device, active_streams[checked(device.index())]);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    auto& active = active_streams[checked(stream.device_index())];
+    return stream_on(stream.device(), std::exchange(active, stream.id()));
+  }
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return getStreamFromGlobalPool(device, priority < 0);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    static std::atomic<unsigned> taken[kMaxDevices][2];
+    unsigned turn = taken[checked(device.index())][high_priority]++ % kStreamsPerPool;
+    return stream_on(device, 1 + turn + high_priority * kStreamsPerPool);
+  }
+  bool queryStream(const c10::Stream&) const override { return true; }
+  void synchronizeStream(const c10::Stream&) const override {}
+  void synchronizeDevice(c10::DeviceIndex) const override {}
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    if (data) queue_stream_use(data.get(), stream.id());
+  }
+
+  // An event is the time at which it was recorded.
+  void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    if (*event == nullptr) *event = new Clock::time_point;
+    time_of(*event) = Clock::now();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  void block(void*, const c10::Stream&) const override {}
+  bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override {}
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+  }
+  static Clock::time_point& time_of(void* event) { return *static_cast<Clock::time_point*>(event); }
+};
+
+// A seed and an offset, saved in the same sixteen bytes as the state of CUDA's Philox generator.
+struct Generator final : c10::GeneratorImpl {
+  explicit Generator(c10::Device device)
+      : c10::GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
+
+  void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
+  uint64_t current_seed() const override { return state[0]; }
+  void set_offset(uint64_t offset) override { state[1] = offset; }
+  uint64_t get_offset() const override { return state[1]; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(true));
+    return current_seed();
+  }
+  void set_state(const c10::TensorImpl& saved) override {
+    at::detail::check_rng_state(saved);
+    TORCH_CHECK(saved.numel() == sizeof(state), "RNG state is wrong size");
+    std::memcpy(state.data(), saved.data(), sizeof(state));
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    at::Tensor saved = at::empty({sizeof(state)}, at::kByte);
+    std::memcpy(saved.mutable_data_ptr(), state.data(), sizeof(state));
+    return saved.getIntrusivePtr();
+  }
+  Generator* clone_impl() const override {
+    auto* copy = new Generator(device());
+    copy->state = state;
+    return copy;
+  }
+
+  std::array<uint64_t, 2> state{c10::default_rng_seed_val, 0};
+};
+
+struct Hooks final : at::CUDAHooksInterface {
+  explicit Hooks(at::CUDAHooksArgs) {}
+
+  void init() const override {}
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasCUDA() const override { return true; }
+  bool hasCUDART() const override { return true; }
+  bool hasCuSOLVER() const override { return true; }
+  bool hasCuBLASLt() const override { return true; }
+  long versionCUDART() const override { return cuda_version; }
+  std::string showConfig() const override { return "  - A virtual GPU, from torchkeel\n"; }
+
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  int getNumGPUs() const override { return device_count; }
+  c10::DeviceIndex deviceCount() const override { return device_count; }
+  c10::DeviceIndex current_device() const override { return active_device; }
+  c10::DeviceIndex getCurrentDevice() const override { return active_device; }
+  void deviceSynchronize(c10::DeviceIndex) const override {}
+
+  c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+  bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
+
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<Generator>(c10::Device(c10::kCUDA, index));
+  }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    static const auto* generators = [this] {
+      auto* all = new std::vector<at::Generator>;
+      for (c10::DeviceIndex i = 0; i < device_count; ++i) all->push_back(getNewGenerator(i));
+      for (at::Generator& generator : *all) generator.seed();
+      return all;
+    }();
+    return (*generators)[checked(index)];
+  }
+
+  bool hasCuDNN() const override { return true; }
+  bool compiledWithCuDNN() const override { return true; }
+  long versionCuDNN() const override { return cudnn_version; }
+  long versionRuntimeCuDNN() const { return cudnn_version; }  // virtual only in newer releases
+  bool supportsDilatedConvolutionWithCuDNN() const override { return true; }
+  bool supportsDepthwiseConvolutionWithCuDNN() const override { return true; }
+  bool supportsBFloat16ConvolutionWithCuDNNv8() const override { return true; }
+  double batchnormMinEpsilonCuDNN() const override { return 0; }
+};
+
+// DistributedDataParallel refuses a device for which it has no timer.
+struct DdpTimer final : c10d::Timer {
+  explicit DdpTimer(c10::Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
+std::optional<at::Generator> default_generator(int64_t index) {
+  return at::detail::getCUDAHooks().getDefaultGenerator(static_cast<c10::DeviceIndex>(index));
+}
+
+C10_REGISTER_GUARD_IMPL(CUDA, Guard);
+
+}  // namespace
+
+c10::DeviceIndex current_device() { return active_device; }
+c10::StreamId current_stream(c10::DeviceIndex device) { return active_streams[device]; }
+
+TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
+  library.def("default_generator(int index) -> Generator?", default_generator);
+}
+
+// Must come before `torch._C` is loaded, which asks for the hooks once and keeps them.
+TORCHKEEL_EXPORT void torchkeel_plug_in(int devices, long cuda, long cudnn) {
+  device_count = static_cast<c10::DeviceIndex>(std::min(devices, kMaxDevices));
+  cuda_version = cuda;
+  cudnn_version = cudnn;
+  at::CUDAHooksRegistry()->Register(
+      "CUDAHooks", [](at::CUDAHooksArgs args) { return std::make_unique<Hooks>(args); },
+      c10::REGISTRY_PREFERRED);
+  c10d::TimerRegistry()->Register(
+      c10::kCUDA, [](c10::Device device) { return std::make_unique<DdpTimer>(device); },
+      c10::REGISTRY_PREFERRED);
+  c10::SetAllocator(c10::kCUDA, device_allocator(), /*priority=*/255);
+}
+
+TORCHKEEL_EXPORT int torchkeel_current_device() { return active_device; }
+TORCHKEEL_EXPORT int64_t torchkeel_current_stream(int device) { return active_streams[device]; }
+TORCHKEEL_EXPORT void torchkeel_set_device(int device) { active_device = device; }
+TORCHKEEL_EXPORT void torchkeel_set_stream(int device, int64_t id) { active_streams[device] = id; }
+
+}  // namespace torchkeel

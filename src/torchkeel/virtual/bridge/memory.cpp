@@ -1,0 +1,189 @@
+// Device and pinned memory, and the few kernels that make or resize a storage.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/resize_native.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
+
+#include <deque>
+#include <unordered_map>
+
+#include "bridge.h"
+
+namespace torchkeel {
+namespace {
+
+constexpr c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
+constexpr int64_t kFreed = -1;
+
+// A free, or a use by another stream. They are queued because a tensor can die on any thread and
+// under any lock, even inside the allocator itself, where calling Python would deadlock.
+struct Notice {
+  void* address;
+  int64_t stream;
+};
+auto& notices = *new std::deque<Notice>;
+auto& pinned_blocks = *new std::unordered_map<const void*, c10::DataPtr>;
+
+void queue_free(void* address) { queue_stream_use(address, kFreed); }
+
+struct DeviceAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    c10::Device device(c10::kCUDA, current_device());
+    if (size == 0) return {nullptr, device};
+    static const auto op = find_operator("torchkeel_virtual::allocate");
+    c10::IValue answer = ask_python(
+        op, {static_cast<int64_t>(size), int64_t{device.index()}, current_stream(device.index())});
+    void* address = reinterpret_cast<void*>(answer.toInt());
+    return {address, address, queue_free, device};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return queue_free; }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+// Ordinary host memory, which only answers yes to `is_pinned`.
+struct PinnedAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    c10::DataPtr block = c10::GetCPUAllocator()->allocate(std::max<size_t>(size, 1));
+    void* address = block.get();
+    std::lock_guard lock(table_mutex());
+    pinned_blocks.emplace(address, std::move(block));
+    return {address, address, release, c10::kCPU};
+  }
+  static void release(void* address) {
+    std::unique_lock lock(table_mutex());
+    auto block = pinned_blocks.extract(address);
+    lock.unlock();
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+c10::DeviceGuard guard_for(std::optional<c10::Device> device, std::optional<bool> pinned) {
+  TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+  return c10::DeviceGuard(device.value_or(c10::kCUDA));
+}
+
+at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
+                 std::optional<c10::Layout>, std::optional<c10::Device> device,
+                 std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  c10::DeviceGuard guard = guard_for(device, pinned);
+  return at::detail::empty_generic(size, device_allocator(), kCudaKeys,
+                                   c10::dtype_or_default(dtype), format);
+}
+
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                         std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
+                         std::optional<c10::Device> device, std::optional<bool> pinned) {
+  c10::DeviceGuard guard = guard_for(device, pinned);
+  return at::detail::empty_strided_generic(size, stride, device_allocator(), kCudaKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+at::Tensor first_bytes(c10::Storage storage, int64_t count) {
+  at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kCudaKeys,
+                                                              caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({count});
+  return bytes;
+}
+
+// As resize_bytes_cuda does, it holds both blocks while it copies.
+void resize_storage(c10::Storage storage, int64_t size) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::Storage fresh = empty({size}, at::kByte, {}, storage.device(), {}, {}).storage();
+  if (int64_t kept = std::min<int64_t>(size, storage.nbytes())) {
+    first_bytes(fresh, kept).copy_(first_bytes(storage, kept));
+  }
+  storage.set_data_ptr_noswap(fresh.set_data_ptr({nullptr, storage.device()}));
+  storage.set_nbytes(size);
+}
+
+const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
+                         std::optional<c10::MemoryFormat> format) {
+  at::detail::check_size_nonnegative(size);
+  size_t needed =
+      at::detail::computeStorageNbytesContiguous(size, self.itemsize(), self.storage_offset());
+  if (c10::multiply_integers(size) != 0 && needed > self.storage().nbytes()) {
+    resize_storage(self.storage(), static_cast<int64_t>(needed));
+  }
+  return at::native::resize_(self, size, format);
+}
+
+// A CPU tensor over the same bytes, which keeps them alive.
+at::Tensor host_view(const at::Tensor& tensor) {
+  auto* owner = new c10::Storage(tensor.storage());
+  auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
+  c10::Storage storage(c10::Storage::use_byte_size_t(), owner->nbytes(),
+                       c10::DataPtr(owner->mutable_data(), owner, release, c10::kCPU));
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  c10::TensorImpl* impl = view.unsafeGetTensorImpl();
+  impl->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  impl->_set_conj(tensor.is_conj());
+  impl->_set_neg(tensor.is_neg());
+  return view;
+}
+
+}  // namespace
+
+c10::Allocator* device_allocator() {
+  static auto* allocator = new DeviceAllocator;
+  return allocator;
+}
+
+c10::Allocator* pinned_allocator() {
+  static auto* allocator = new PinnedAllocator;
+  return allocator;
+}
+
+bool is_pinned(const void* address) {
+  std::lock_guard lock(table_mutex());
+  return pinned_blocks.count(address) != 0;
+}
+
+void queue_stream_use(void* address, c10::StreamId stream) {
+  std::lock_guard lock(table_mutex());
+  notices.push_back({address, stream});
+}
+
+TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
+  library.def("allocate(int size, int device, int stream) -> int");
+  library.def("host_view(Tensor tensor) -> Tensor", host_view);
+  library.def("resize_storage(Storage storage, int size) -> ()", resize_storage);
+}
+
+TORCHKEEL_EXPORT void torchkeel_register_storage_kernels() {
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  library.impl("empty.memory_format", empty);
+  library.impl("empty_strided", empty_strided);
+  library.impl("resize_", resize);
+}
+
+// Returns the address of the oldest notice, or null, and stores its stream.
+TORCHKEEL_EXPORT void* torchkeel_take_notice(int64_t* stream) {
+  std::lock_guard lock(table_mutex());
+  if (notices.empty()) return nullptr;
+  Notice oldest = notices.front();
+  notices.pop_front();
+  *stream = oldest.stream;
+  return oldest.address;
+}
+
+// Segments are real mappings that cost no RAM until written: native code that follows a tensor's
+// pointer reads zeros, where it would otherwise crash.
+TORCHKEEL_EXPORT void* torchkeel_map(size_t size) {
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (address == MAP_FAILED) return nullptr;
+  madvise(address, size, MADV_NOHUGEPAGE);
+  return address;
+}
+
+TORCHKEEL_EXPORT void torchkeel_unmap(void* address, size_t size) { munmap(address, size); }
+
+}  // namespace torchkeel

@@ -1,0 +1,77 @@
+"""Computes the values of a call on the CPU, over the very bytes of its tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchkeel.virtual import _torch
+from torchkeel.virtual.cpu_kernels import attention, layers, recurrent
+from torchkeel.virtual.cpu_kernels.seeds import host_generator
+from torchkeel.virtual.operators import Call, Operator
+from torchkeel.virtual.values import host_view
+
+View = Callable[[torch.Tensor], torch.Tensor]
+
+# For operators that only CUDA has, or whose CUDA kernel accepts more.
+_STAND_INS = {**attention.KERNELS, **layers.KERNELS, **recurrent.KERNELS}
+_HALVES = (torch.float16, torch.bfloat16)
+_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+_found: set[str] = set(_STAND_INS)
+
+
+def exists(operator: Operator) -> bool:
+    if operator.name not in _found and any(_torch.has_kernel(operator.name, key) for key in _KEYS):
+        _found.add(operator.name)
+    return operator.name in _found
+
+
+def compute(call: Call, results: Any, view: View = host_view) -> None:
+    """Fill `results`, and whatever else the call writes."""
+    _store(results, compute_unshaped(call, view))
+
+
+def compute_unshaped(call: Call, view: View = host_view) -> Any:
+    """Run the call and return its results as CPU tensors."""
+    operator = call.operator
+    kernel = _STAND_INS.get(operator.name, operator.op)
+    if "generator" in call.arguments and operator.is_builtin:
+        call.replace("generator", host_generator(call["generator"]))
+    in_halves = operator.is_builtin and any(
+        t.dtype in _HALVES for t in (*call.inputs, *call.targets)
+    )
+    if in_halves and operator.family in layers.MIX_PRECISIONS:
+        return _compute_in_floats(call, view, kernel)
+    try:
+        return call.apply_on("cpu", view, kernel)
+    except RuntimeError as error:
+        if not in_halves or "not implemented for" not in str(error):
+            raise
+    return _compute_in_floats(call, view, kernel)
+
+
+def _compute_in_floats(call: Call, view: View, kernel: Callable[..., Any]) -> Any:
+    widened: dict[int, torch.Tensor] = {}
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in _HALVES:
+            return view(tensor)
+        return widened.setdefault(id(tensor), view(tensor).float())
+
+    results = call.apply_on("cpu", widen, kernel)
+    for target in call.targets:
+        if id(target) in widened:
+            view(target).copy_(widened[id(target)])
+    return results
+
+
+def _store(result: Any, computed: Any) -> None:
+    if isinstance(result, list | tuple):
+        for each, value in zip(result, computed, strict=False):
+            _store(each, value)
+    elif isinstance(result, torch.Tensor) and result.numel():
+        # The CPU leaves out some results that only a CUDA backward kernel would read.
+        if computed is None or not computed.numel():
+            host_view(result).zero_()
+        else:
+            host_view(result).copy_(computed.reshape(result.shape))

@@ -1,0 +1,14 @@
+"""The native half of `torch.cuda`, answered from the profile.
+
+PyTorch's own Python half runs unchanged on top, so its checks, messages and helpers are the real
+ones. These modules are imported just before `torch.cuda`, while torch is only partly there.
+"""
+
+from torchkeel.virtual import _torch
+from torchkeel.virtual.cuda import devices, libraries, memory, streams
+from torchkeel.virtual.gpu import VirtualGpu
+
+
+def install(gpu: VirtualGpu) -> None:
+    for part in (devices, streams, memory, libraries):
+        _torch.set_bindings(part.bindings(gpu))

@@ -1,0 +1,47 @@
+"""What PyTorch asks of NVIDIA's libraries outside its kernels: cuDNN, NVTX and attention."""
+
+import enum
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from torchkeel.virtual import native
+from torchkeel.virtual.gpu import VirtualGpu
+
+
+class RNNMode(enum.IntEnum):
+    rnn_relu = 0
+    rnn_tanh = 1
+    lstm = 2
+    gru = 3
+
+
+def bindings(gpu: VirtualGpu) -> dict[str, object]:
+    benchmark_limit = [10]
+    marks = ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA")
+    return {
+        "_has_cudnn": True,
+        "_cudnn": SimpleNamespace(
+            is_cuda=True,
+            RNNMode=RNNMode,
+            getVersionInt=native.cudnn_version_number,
+            getRuntimeVersion=lambda: native.CUDNN_VERSION,
+            getCompileVersion=lambda: native.CUDNN_VERSION,
+        ),
+        "_cuda_get_cudnn_benchmark_limit": lambda: benchmark_limit[0],
+        "_cuda_set_cudnn_benchmark_limit": lambda limit: benchmark_limit.__setitem__(0, limit),
+        "_nvtx": SimpleNamespace(**dict.fromkeys(marks, lambda *_: 0)),
+        "_is_flash_attention_available": lambda: True,
+        "_can_use_flash_attention": _eligibility("flash"),
+        "_can_use_mem_efficient_attention": _eligibility("efficient"),
+        "_can_use_cudnn_attention": _eligibility("cudnn"),
+    }
+
+
+def _eligibility(kernel: str) -> Callable[..., bool]:
+    def can_use(params: Any, debug: bool = False) -> bool:
+        from torchkeel.virtual.kernels import attention_choice  # needs the whole of torch
+
+        return attention_choice.can_use(kernel, params)
+
+    return can_use

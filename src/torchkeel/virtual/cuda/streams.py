@@ -1,0 +1,81 @@
+"""Streams and events. They order nothing, since all work is done when its call returns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchkeel.virtual.gpu import VirtualGpu
+from torchkeel.virtual.native import bridge
+
+_CUDA = 1  # c10::DeviceType
+_LAST_LOW_PRIORITY_ID = 32  # the bridge's two pools have 32 streams each
+
+
+class StreamBase(torch.Stream):
+    def __new__(cls, priority: int = 0, stream_ptr: int | None = None, **ids: int) -> StreamBase:
+        if stream_ptr is not None:
+            device = bridge.current_device()
+            ids = {"stream_id": stream_ptr, "device_index": device, "device_type": _CUDA}
+        arguments: dict[str, Any] = ids or {"device": "cuda", "priority": priority}
+        return super().__new__(cls, **arguments)
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    @property
+    def priority(self) -> int:
+        return -1 if self.stream_id > _LAST_LOW_PRIORITY_ID else 0
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -1
+
+
+class EventBase(torch.Event):
+    def __new__(cls, enable_timing: bool = False, **_flags: bool) -> EventBase:
+        arguments: dict[str, Any] = {"device": "cuda", "enable_timing": enable_timing}
+        return super().__new__(cls, **arguments)
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+
+def bindings(gpu: VirtualGpu) -> dict[str, object]:
+    debug_mode = [0]
+
+    def set_stream(stream_id: int, device_index: int, device_type: int) -> None:
+        torch.cuda.set_device(device_index)
+        bridge.set_stream(device_index, stream_id)
+
+    def checked(device: int) -> int:
+        if device >= gpu.device_count:
+            raise torch.AcceleratorError("CUDA error: invalid device ordinal")
+        return bridge.current_device() if device < 0 else device  # type: ignore[no-any-return]
+
+    def current_stream(device: int) -> int:
+        return bridge.current_stream(checked(device))  # type: ignore[no-any-return]
+
+    def refuse_graphs(*_args: object, **_kwargs: object) -> Any:
+        raise gpu.findings.refuse("a CUDA graph", "capture is not modelled; run the code eagerly")
+
+    return {
+        "_CudaStreamBase": StreamBase,
+        "_CudaEventBase": EventBase,
+        "_cuda_setStream": set_stream,
+        "_cuda_getCurrentRawStream": current_stream,
+        "_cuda_getCurrentStream": lambda device: (current_stream(device), checked(device), _CUDA),
+        "_cuda_getDefaultStream": lambda device: (0, checked(device), _CUDA),
+        "_cuda_getStreamFromExternal": lambda pointer, device: (pointer, checked(device), _CUDA),
+        "_cuda_synchronize": lambda: None,
+        "_cuda_sleep": lambda cycles: None,
+        "_cuda_ipc_collect": lambda: None,
+        "_cuda_get_sync_debug_mode": lambda: debug_mode[-1],
+        "_cuda_set_sync_debug_mode": debug_mode.append,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_CUDAGraph": type("_CUDAGraph", (), {"__new__": refuse_graphs}),
+        "_graph_pool_handle": refuse_graphs,
+    }

@@ -1,0 +1,175 @@
+"""Runs one operator on the virtual GPU: its results, its scratch memory, and then its values."""
+
+import re
+from typing import Any
+
+import torch
+
+from torchkeel.virtual import cpu_kernels, shapes, upper_bounds
+from torchkeel.virtual.findings import Findings
+from torchkeel.virtual.invention import invent
+from torchkeel.virtual.native import bridge
+from torchkeel.virtual.operators import Call, map_tensors, tensors_in
+from torchkeel.virtual.scratch import Scratch
+from torchkeel.virtual.shapes import Layout, NoShapeRule, Shapes
+from torchkeel.virtual.values import INVENTED, Values, host_view
+
+# These take some of their tensors on the host. All others need them on one device, scalars aside.
+_MIX_DEVICES = {
+    *("copy_", "index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"),
+}
+# Errors that the data caused, and that a GPU would report too.
+_BAD_DATA = re.compile("out of (bounds|range)|should be between|invalid multinomial")
+
+
+class Executor:
+    def __init__(
+        self, values: Values, scratch: Scratch, findings: Findings, *, compute_values: bool
+    ) -> None:
+        self.values = values
+        self.findings = findings
+        self.compute_values = compute_values
+        self.take_scratch = scratch.take
+        self._shapes = Shapes(findings)
+
+    def run(self, call: Call, *, outputs_are_shaped: bool = False) -> Any:
+        device = _common_device(call)
+        previous = bridge.current_device()
+        bridge.set_device(device.index)
+        try:
+            results = self._run(call, device, outputs_are_shaped)
+        finally:
+            bridge.set_device(previous)
+        returned = call.operator.returned
+        if len(returned) == 1:
+            return call[returned[0]] if returned[0] else results
+        if not returned:
+            return None
+        return tuple(call[name] if name else results[i] for i, name in enumerate(returned))
+
+    def _run(self, call: Call, device: torch.device, outputs_are_shaped: bool) -> Any:
+        operator, results = call.operator, None
+        if operator.makes_results or (operator.out_arguments and not outputs_are_shaped):
+            if operator.family in upper_bounds.RULES:
+                return self._run_data_dependent(call, device)
+            known = self._inputs_are_known(call)
+            try:
+                layouts = self._shapes.predict(call, may_guess=not known)
+            except NoShapeRule as problem:
+                if known and cpu_kernels.exists(operator):
+                    return self._adopt(call, cpu_kernels.compute_unshaped(call), device)
+                raise self.findings.refuse(operator.name, str(problem)) from None
+            results = _place(call, layouts, device)
+        held = self.take_scratch(call, device)
+        self._settle_values(call, results)
+        del held
+        return results
+
+    def _inputs_are_known(self, call: Call) -> bool:
+        values = self.values
+        return self.compute_values or (
+            not any(map(values.state, call.inputs)) and values.within_budget(call.inputs, [])
+        )
+
+    def _run_data_dependent(self, call: Call, device: torch.device) -> Any:
+        if self._inputs_are_known(call):
+            return self._adopt(call, cpu_kernels.compute_unshaped(call), device)
+        guessed = upper_bounds.guess(call, self.values, self.findings)
+        results = self._adopt(call, guessed, device)
+        for result, made in zip(call.targets or tensors_in(results), tensors_in(guessed)):  # noqa: B905
+            self.values.mark(result, upper_bounds.state_of(made))
+        return results
+
+    def _adopt(self, call: Call, computed: Any, device: torch.device) -> Any:
+        """Give the GPU results whose shapes only running the operator could tell."""
+        if any(
+            tensor.layout != torch.strided or tensor.is_nested for tensor in tensors_in(computed)
+        ):
+            raise self.findings.refuse(call.operator.name, "only dense tensors are modelled")
+        results = _place(call, map_tensors(Layout.of, computed), device)
+        self.take_scratch(call, device)
+        outputs = [call[name] for name in call.operator.out_arguments] or tensors_in(results)
+        for output, source in zip(outputs, tensors_in(computed), strict=True):
+            if not source.is_meta:
+                host_view(output).copy_(source)
+                self._mark_computed(output, invented=False)
+        return results
+
+    def _settle_values(self, call: Call, results: Any) -> None:
+        operator, values = call.operator, self.values
+        if self.compute_values:
+            if not cpu_kernels.exists(operator):
+                raise self.findings.refuse(operator.name, "it has no CPU kernel to compute it with")
+            cpu_kernels.compute(call, results)
+            return
+        written = [*call.targets, *tensors_in(results)]
+        unknowns = [unknown for unknown in map(values.state, call.inputs) if unknown]
+        if operator.entry.effect.effect is not None:
+            if not unknowns and cpu_kernels.exists(operator) and self._try_compute(call, results):
+                return
+            cause = "its inputs are invented" if unknowns else "it can't run on the CPU"
+            self.findings.skip(operator.name, f"it has an effect and {cause}, so it was not run")
+        elif self._is_computable(call, written, unknowns):
+            if self._try_compute(call, results, real_inputs=not unknowns):
+                for tensor in written:
+                    self._mark_computed(tensor, invented=bool(unknowns))
+                return
+        if written:
+            invent(call, results, written, values)
+
+    def _is_computable(self, call: Call, written: list[torch.Tensor], unknowns: list[Any]) -> bool:
+        return (
+            all(unknown.has_bytes for unknown in unknowns)
+            and self.values.within_budget(call.inputs, written)
+            and cpu_kernels.exists(call.operator)
+            and not (unknowns and upper_bounds.was_sized_by_guess(call, self.values))
+        )
+
+    def _try_compute(self, call: Call, results: Any, *, real_inputs: bool = True) -> bool:
+        """A CPU kernel may refuse what the GPU's accepts, which only leaves the values unknown."""
+        try:
+            cpu_kernels.compute(call, results)
+        except Exception as error:
+            is_check = call.operator.family == "_assert_async" or call.operator.entry.effect.effect
+            if real_inputs and (is_check or _BAD_DATA.search(str(error))):
+                raise
+            return False
+        return True
+
+    def _mark_computed(self, tensor: torch.Tensor, *, invented: bool) -> None:
+        if not self.compute_values:
+            self.values.mark(tensor, INVENTED if invented else None)
+
+
+def _place(call: Call, layouts: Any, device: torch.device) -> Any:
+    """Allocate the results, or resize the `out` arguments that will hold them."""
+    names = call.operator.out_arguments
+    if not names:
+        returned = call.operator.returned
+        if len(returned) > 1:
+            layouts = tuple(None if name else each for name, each in zip(returned, layouts))  # noqa: B905
+        return shapes.allocate(layouts, device)
+    for name, layout in zip(names, layouts if len(names) > 1 else [layouts], strict=True):
+        if isinstance(layout, Layout) and call[name].shape != layout.size:
+            call[name].resize_(layout.size)
+    return None
+
+
+def _common_device(call: Call) -> torch.device:
+    tensors = [*call.targets, *call.inputs]
+    first = next((tensor for tensor in tensors if tensor.is_cuda), None)
+    if first is None:
+        index = torch.device(call.arguments.get("device") or "cuda").index
+        return torch.device("cuda", bridge.current_device() if index is None else index)
+    device = first.device
+    generator = call.arguments.get("generator")
+    if generator is not None and call.operator.is_builtin and generator.device.type != "cuda":
+        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+    if call.operator.is_builtin and call.operator.family not in _MIX_DEVICES:
+        for tensor in tensors:
+            if tensor.device != device and (tensor.is_cuda or tensor.dim()):
+                raise RuntimeError(
+                    "Expected all tensors to be on the same device, but found at least two "
+                    f"devices, {device} and {tensor.device}! (when calling {call.operator.name})"
+                )
+    return device

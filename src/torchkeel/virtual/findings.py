@@ -1,0 +1,98 @@
+"""What a verdict must own up to: guesses, unsupported calls and overflows, each with its line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torchkeel.base.errors import UnsupportedError
+from torchkeel.gpu.out_of_memory import Shortage
+from torchkeel.snapshot.model import Frame
+from torchkeel.virtual.stacks import current_lines, is_printing_a_tensor
+
+GuessKind = Literal["value", "size", "weights"]
+
+
+@dataclass
+class Guess:
+    """Something unknown that the program was told anyway."""
+
+    kind: GuessKind
+    """A value that it read, a size that depends on data, or host weights left unwritten."""
+    description: str
+    line: Frame
+    """The innermost line of the user's own code."""
+    origin: Frame
+    """The innermost line outside PyTorch, which may be a library's."""
+    count: int = 0
+
+
+@dataclass
+class Unsupported:
+    """A call that the virtual GPU could not make."""
+
+    name: str
+    reason: str
+    line: Frame
+    raised: bool
+    """False if the program went on without the call: an effect withheld from invented data."""
+    count: int = 0
+
+    def __str__(self) -> str:
+        where = f"{self.line.filename}:{self.line.line}"
+        return f"the virtual GPU can't run {self.name} (at {where}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """A request that did not fit."""
+
+    message: str
+    shortage: Shortage
+    line: Frame
+    rests_on_guess: bool
+    """Whether a size had been taken at its upper bound before."""
+    raised: bool
+    """False under `keep_going`."""
+
+
+class Findings:
+    """Repeats at one line are counted, not listed again."""
+
+    def __init__(self) -> None:
+        self.guesses: dict[tuple[str, Frame, Frame], Guess] = {}
+        self.unsupported: dict[tuple[str, Frame], Unsupported] = {}
+        self.overflows: list[Overflow] = []
+        self.overflow_observers: list[Callable[[Overflow], object]] = []
+        self.compiled_at: list[Frame] = []
+
+    def guess(self, kind: GuessKind, description: str) -> Guess:
+        if is_printing_a_tensor():  # which also selects its finite elements, to choose a format
+            kind, description = "value", "unknown values printed"
+        line, origin = current_lines()
+        guess = self.guesses.setdefault(
+            (kind, line, origin), Guess(kind, description, line, origin)
+        )
+        guess.count += 1
+        return guess
+
+    def skip(self, name: str, reason: str, *, raised: bool = False) -> Unsupported:
+        line, _ = current_lines()
+        call = self.unsupported.setdefault((name, line), Unsupported(name, reason, line, raised))
+        call.count += 1
+        return call
+
+    def refuse(self, name: str, reason: str) -> UnsupportedError:
+        """Note an unsupported call, and return the error to raise."""
+        return UnsupportedError(str(self.skip(name, reason, raised=True)))
+
+    def overflow(self, message: str, shortage: Shortage, *, raised: bool) -> None:
+        guessed = any(guess.kind == "size" for guess in self.guesses.values())
+        overflow = Overflow(message, shortage, current_lines()[0], guessed, raised)
+        self.overflows.append(overflow)
+        for observer in self.overflow_observers:
+            observer(overflow)
+
+    def bypass_compile(self) -> None:
+        line, _ = current_lines()
+        if line not in self.compiled_at:
+            self.compiled_at.append(line)

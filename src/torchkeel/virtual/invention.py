@@ -1,0 +1,119 @@
+"""Makes up the results that can't be computed, so that they read as a healthy run's would."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchkeel.virtual import cpu_kernels
+from torchkeel.virtual.operators import Call, tensors_in
+from torchkeel.virtual.values import (
+    BLANK,
+    INVENTED,
+    SMALL_BYTES,
+    Unknown,
+    Values,
+    host_view,
+    is_real_valued,
+    size_in_bytes,
+)
+
+# What a typical element is after each fill. Rejection sampling ends only if it is in range.
+_FILLS: dict[str, Callable[[Call], Any]] = {
+    "zero_": lambda call: 0,
+    "fill_": lambda call: call["value"],
+    "uniform_": lambda call: 0.4 * call["from"] + 0.6 * call["to"],
+    "normal_": lambda call: call["mean"] + 0.1 * call["std"],
+    "random_": lambda call: call.arguments.get("from", 0),
+}
+# These choose positions by the values of `self`, and return them last.
+_CHOOSERS = {
+    *("argmax", "argmin", "max", "min", "topk", "sort"),
+    *("kthvalue", "median", "nanmedian", "mode", "multinomial"),
+}
+_ROUND = {"ceil", "floor", "round", "trunc"}
+# Like pointwise operators, these give for a uniform tensor what they give for one element of it.
+_UNIFORM = {"any", "all", "max", "min", "amax", "amin", "isin", "copy_"}
+
+
+def invent(call: Call, results: Any, written: list[torch.Tensor], values: Values) -> None:
+    """Settle the state of everything in `written`, which could not be computed."""
+    family = call.operator.family
+    if family in _FILLS or family == "copy_" and is_real_valued(written[0]):  # noqa: RUF021
+        values.mark(written[0], _after_fill(call, values))
+        return
+    if family == "_amp_foreach_non_finite_check_and_unscale_":
+        values.mark(written.pop(), INVENTED)  # `found_inf` keeps its zero
+    discrete = [tensor for tensor in written if not is_real_valued(tensor) or family in _ROUND]
+    if discrete and family in _CHOOSERS and is_real_valued(call["self"]):
+        if values.within_budget([], discrete):
+            _spread_positions(call, written.pop(), values)
+    elif discrete and len(discrete) == len(written) and _derive(call, results, written, values):
+        return
+    for tensor in written:
+        values.mark(tensor, BLANK)
+
+
+def _after_fill(call: Call, values: Values) -> Unknown:
+    family = call.operator.family
+    source = call["src"] if family == "copy_" else _FILLS[family](call)
+    if not isinstance(source, torch.Tensor):
+        return Unknown(False, source)
+    unknown = values.state(source)
+    if unknown is not None and not unknown.has_bytes:
+        return unknown
+    return Unknown(False, host_view(source).item()) if source.numel() == 1 else BLANK
+
+
+def _spread_positions(call: Call, indices: torch.Tensor, values: Values) -> None:
+    """Deal out positions in turn: valid, distinct in a slice, and even over experts.
+
+    The deal starts in the middle, since a vocabulary has its end-of-text token at either end.
+    """
+    source, dim = call["self"], call.arguments.get("dim", -1)
+    choices = source.numel() if dim is None or not source.dim() else source.size(dim)
+    view = host_view(indices)
+    if dim is not None and view.dim() == source.dim():
+        view = view.movedim(dim, -1)
+    dealt = torch.arange(choices // 2, choices // 2 + view.numel(), device="cpu") % max(choices, 1)
+    view.copy_(dealt.view(view.shape))
+    values.mark(indices, INVENTED)
+
+
+def _derive(call: Call, results: Any, written: list[torch.Tensor], values: Values) -> bool:
+    """Compute masks and counts from the stand-ins, so that `isfinite(loss)` is true."""
+    tiny = all(size_in_bytes(tensor) <= SMALL_BYTES for tensor in (*call.inputs, *written))
+    uniform = call.operator.is_pointwise or call.operator.family in _UNIFORM
+    try:
+        if uniform and not tiny:
+            _derive_from_one_element(call, written, values)
+        elif values.within_budget(call.inputs, written):
+            _derive_in_full(call, results, written, values)
+        else:
+            return False
+    except (RuntimeError, IndexError):  # made-up inputs need not make sense together
+        return False
+    return True
+
+
+def _derive_in_full(call: Call, results: Any, written: list[torch.Tensor], values: Values) -> None:
+    for tensor in written:
+        if values.is_blank(tensor):
+            host_view(tensor).fill_(values.stand_in(tensor))
+    targets = set(map(id, call.targets))
+    cpu_kernels.compute(
+        call,
+        results,
+        lambda tensor: host_view(tensor) if id(tensor) in targets else values.readable(tensor),
+    )
+    for tensor in written:
+        values.mark(tensor, INVENTED)
+
+
+def _derive_from_one_element(call: Call, written: list[torch.Tensor], values: Values) -> None:
+    def first_element(tensor: torch.Tensor) -> torch.Tensor:
+        return values.readable(tensor)[(slice(0, 1),) * tensor.dim()].clone()
+
+    answers = tensors_in(call.apply_on("cpu", first_element, call.operator.op))
+    for tensor, answer in zip(written, answers, strict=False):
+        values.mark(tensor, Unknown(False, answer.flatten()[0].item()))

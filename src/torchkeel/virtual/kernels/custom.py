@@ -1,0 +1,58 @@
+"""Keeps the CUDA kernels of custom operators from running on the virtual GPU.
+
+Such a kernel may be registered at any time and would replace ours. So we sit one step above it, at
+the dispatch key that selects the back end, from the moment Python looks the operator up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchkeel.virtual import _torch
+from torchkeel.virtual.executor import Executor
+from torchkeel.virtual.operators import Call, find_operator
+
+# PyTorch's own, whose kernels are made of built-in operators or go to a process group.
+_TRUSTED = {
+    *("aten", "prim", "prims", "profiler", "inductor", "torchkeel_virtual"),
+    *("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"),
+    *("fsdp", "_dtensor"),
+}
+
+
+def install(executor: Executor, guarded: Callable[..., Callable[..., Any]]) -> None:
+    libraries: dict[str, torch.library.Library] = {}
+
+    def intercept(name: str) -> None:
+        namespace = name.partition("::")[0]
+        if namespace in _TRUSTED or not _torch.is_dispatched(name):
+            return
+        if not _torch.has_kernel(name, "BackendSelect"):
+            libraries[name] = library = torch.library.Library(namespace, "IMPL")
+            library.impl(name, _kernel(name, run), "BackendSelect", with_keyset=True)
+
+    @guarded
+    def run(name: str, args: Any, kwargs: Any) -> Any:
+        return executor.run(Call(find_operator(name), args, kwargs))
+
+    def _kernel(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if _torch.selects_cuda(keys) and not _runs_as_written(name, executor):
+                return run(name, args, kwargs)
+            op = _torch.find_overload(name)
+            return _torch.continue_below_backend_select(op, keys, args, kwargs)
+
+        return kernel
+
+    _torch.on_operator_lookup(intercept)
+
+
+def _runs_as_written(name: str, executor: Executor) -> bool:
+    """Whether the operator's own kernel should run, since it only calls other operators."""
+    has_own = _torch.has_kernel(name, "CUDA")
+    if _torch.has_kernel(name, "CompositeImplicitAutograd") and not has_own:
+        return True
+    if not executor.compute_values or _torch.has_kernel(name, "CPU"):
+        return False
+    return _torch.has_python_kernel(name, "CUDA" if has_own else "CompositeExplicitAutograd")

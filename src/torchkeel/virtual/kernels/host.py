@@ -1,0 +1,57 @@
+"""Leaves large weights unwritten on the host in a plan, so that a model takes no RAM there.
+
+Only weights: a data set that the program computes, and may save, keeps its real values.
+"""
+
+from types import FrameType
+
+import torch
+
+from torchkeel.virtual import _torch
+from torchkeel.virtual.findings import Findings
+from torchkeel.virtual.native import bridge
+from torchkeel.virtual.stacks import program_frames
+from torchkeel.virtual.values import BLANK, SMALL_BYTES, Values, size_in_bytes
+
+# The in-place operators of which initialisers, casts and loaders are made.
+_WRITES = (
+    *("copy_", "normal_", "uniform_", "fill_.Scalar", "zero_"),
+    *("erfinv_", "mul_.Tensor", "div_.Tensor", "add_.Tensor", "clamp_"),
+)
+_HANDLE_WEIGHTS = {"__init__", "reset_parameters", "_init_weights", "_apply", "load_state_dict"}
+# It reads checkpoints on threads of its own, whose stacks show no module.
+_WEIGHT_LOADERS = {"transformers.core_model_loading"}
+
+
+def install(library: torch.library.Library, values: Values, findings: Findings) -> None:
+    def skip_host_write(target: torch.Tensor, source: torch.Tensor | None) -> bool:
+        with _torch.without_torch_function(), _torch.without_dispatch_modes():
+            if not values.state(target):
+                copies_invented = source is not None and values.state(source)
+                if not copies_invented and not any(map(_handles_weights, program_frames())):
+                    return False
+                if not copies_invented:
+                    findings.guess("weights", "large weights on the host were left as zeros")
+                leave_unwritten(target)
+                values.mark(target, BLANK)
+                return True
+            # What replaces invented values matters again, unless it is a model's as well.
+            replaced = source is not None and not values.state(source)
+            return not replaced or any(map(_handles_weights, program_frames()))
+
+    library.impl("skip_host_write", skip_host_write, "CUDA")
+    for write in _WRITES:
+        name, _, overload = write.partition(".")
+        bridge.make_skippable(f"aten::{name}".encode(), overload.encode(), SMALL_BYTES)
+
+
+def leave_unwritten(tensor: torch.Tensor) -> None:
+    """Make a host tensor read as zeros, without touching its pages."""
+    if _torch.is_dense(tensor):
+        bridge.discard(tensor.data_ptr(), size_in_bytes(tensor))
+
+
+def _handles_weights(frame: FrameType) -> bool:
+    if frame.f_code.co_name in _HANDLE_WEIGHTS:
+        return isinstance(frame.f_locals.get("self"), torch.nn.Module)
+    return frame.f_globals.get("__name__") in _WEIGHT_LOADERS

@@ -1,0 +1,59 @@
+"""Loads the bridge, and declares its C functions. Those that take tensors are operators."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_long, c_size_t, c_void_p
+from pathlib import Path
+from types import SimpleNamespace
+
+MAX_DEVICES = 64
+
+# What the virtual GPU claims on a CPU wheel: the libraries of PyTorch 2.13's default wheel.
+CUDA_VERSION = (13, 0)
+CUDNN_VERSION = (9, 20, 0)
+
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "plug_in": (None, [c_int, c_long, c_long]),
+    "current_device": (c_int, []),
+    "current_stream": (c_int64, [c_int]),
+    "set_device": (None, [c_int]),
+    "set_stream": (None, [c_int, c_int64]),
+    "map": (c_void_p, [c_size_t]),
+    "unmap": (None, [c_void_p, c_size_t]),
+    "discard": (None, [c_void_p, c_size_t]),
+    "take_notice": (c_void_p, [POINTER(c_int64)]),
+    "register_storage_kernels": (None, []),
+    "route": (None, [c_char_p, c_char_p]),
+    "route_attention_choice": (None, []),
+    "structured_operator": (c_char_p, []),
+    "make_skippable": (None, [c_char_p, c_char_p, c_size_t]),
+}
+
+bridge = SimpleNamespace()  # filled by `load`
+
+
+def load(torch_folder: Path, library: Path, device_count: int) -> None:
+    """Load the bridge: after libtorch, whose slots it takes over, and before `torch._C`."""
+    hide_real_gpus()
+    ctypes.CDLL(str(torch_folder / "lib" / "libtorch.so"))
+    loaded = ctypes.PyDLL(str(library))  # its calls are too short to be worth releasing the GIL
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(loaded, f"torchkeel_{name}")
+        function.restype, function.argtypes = result, arguments
+        setattr(bridge, name, function)
+    bridge.plug_in(device_count, cuda_version_number(), cudnn_version_number())
+
+
+def hide_real_gpus() -> None:
+    """Keep a real driver from finding a card. `os.environ` still shows what the user set."""
+    os.putenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def cuda_version_number() -> int:
+    major, minor = CUDA_VERSION
+    return major * 1000 + minor * 10
+
+
+def cudnn_version_number() -> int:
+    major, minor, patch = CUDNN_VERSION
+    return major * 10000 + minor * 100 + patch

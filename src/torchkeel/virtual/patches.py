@@ -1,0 +1,92 @@
+"""The few Python functions of torch that must be replaced, because they go around the bridge."""
+
+import functools
+import os
+import sys
+from typing import Any
+
+import torch
+
+from torchkeel.base.import_hook import when_imported
+from torchkeel.virtual import _torch, native
+from torchkeel.virtual.gpu import VirtualGpu
+
+
+def install(gpu: VirtualGpu) -> None:
+    if torch.version.cuda is None:
+        torch.version.cuda = "{}.{}".format(*native.CUDA_VERSION)
+    # The fast path of nn.Transformer is built on nested tensors. Its slow path computes the same.
+    torch.backends.mha.set_fastpath_enabled(False)
+    # Or else transformers would download CUDA binaries for a card that it believes in.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    _replace_nvml(gpu)
+    _serve_storages()
+    _compile_nothing(gpu)
+    when_imported("triton.runtime.jit", lambda: _refuse_triton(gpu))
+
+
+def _replace_nvml(gpu: VirtualGpu) -> None:
+    def refuse(*_args: object) -> None:
+        raise gpu.findings.refuse("an NVML query", "it has no temperature, clock or utilisation")
+
+    def device_memory_used(device: Any = None) -> int:
+        free, total = torch.cuda.mem_get_info(device)
+        return total - free
+
+    _torch.bypass_nvml(gpu.device_count, refuse)
+    torch.cuda.device_memory_used = device_memory_used
+
+
+def _serve_storages() -> None:
+    """A storage is made and resized by calling CUDA's own allocator, not the registered one."""
+    storage_type: Any = torch.UntypedStorage
+    create, resize = storage_type.__new__, storage_type.resize_
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if device is None or torch.device(device).type != "cuda":
+            return create(cls, *args, **kwargs)
+        size_or_bytes = args[0] if args else 0
+        make = torch.empty if isinstance(size_or_bytes, int) else torch.tensor
+        with _torch.without_torch_function(), _torch.without_dispatch_modes():
+            return make(size_or_bytes, dtype=torch.uint8, device=device).untyped_storage()
+
+    def resize_(storage: Any, size: int) -> Any:
+        if storage.device.type != "cuda":
+            return resize(storage, size)
+        with _torch.without_dispatch_modes():
+            torch.ops.torchkeel_virtual.resize_storage(storage, size)
+        return storage
+
+    storage_type.__new__, storage_type.resize_ = staticmethod(new), resize_
+
+
+def _compile_nothing(gpu: VirtualGpu) -> None:
+    compile_for_real = torch.compile
+
+    @functools.wraps(compile_for_real)
+    def compile_eagerly(model: Any = None, *, disable: bool = False, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(compile_eagerly, disable=disable, **options)
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(_NEED_TRACING):
+            return compile_for_real(model, disable=disable, **options)
+        if disable:
+            return model
+        gpu.findings.bypass_compile()
+        return _torch.wrap_uncompiled(model)
+
+    torch.compile = compile_eagerly
+
+
+# Higher-order operators use Dynamo to capture their functions, and then run them eagerly.
+_NEED_TRACING = ("torch._higher_order_ops.", "torch.nn.attention.")
+
+
+def _refuse_triton(gpu: VirtualGpu) -> None:
+    def run(kernel: Any, *_args: object, **_kwargs: object) -> None:
+        raise gpu.findings.refuse(
+            f"the Triton kernel {kernel.__name__}",
+            "wrap it in torch.library.custom_op and register a fake implementation",
+        )
+
+    sys.modules["triton.runtime.jit"].JITFunction.run = run

@@ -1,0 +1,56 @@
+"""Takes from the allocator what a kernel needs besides its results."""
+
+import os
+import re
+import threading
+
+import torch
+
+from torchkeel import ops
+from torchkeel.hardware.profile import DeviceProfile
+from torchkeel.virtual.native import bridge
+from torchkeel.virtual.operators import Call
+
+# parseChosenWorkspaceSize, in aten/src/ATen/cuda/CublasHandlePool.cpp
+_LARGE_WORKSPACE_MAJORS = (9, 10, 11, 12)
+_LARGE_WORKSPACE = 32 << 20
+_SMALL_WORKSPACE = (4096 * 2 + 16 * 8) << 10
+
+
+class Scratch:
+    def __init__(self, profile: DeviceProfile) -> None:
+        self._major, _ = profile.compute_capability or (0, 0)
+        self._workspaces: dict[tuple[int, int, int], torch.Tensor] = {}
+        self.chosen_workspace_size: int | None = None
+
+    def take(self, call: Call, device: torch.device) -> list[torch.Tensor]:
+        """Allocate the call's scratch memory, which is freed when the list is dropped."""
+        scratch = call.operator.entry.scratch
+        if scratch.rule is None:
+            return []
+        held = []
+        for need in call.apply(scratch.needs):
+            if need is ops.CUBLAS_WORKSPACE:
+                self.keep_workspace(device.index)
+            else:
+                held.append(torch.empty(need, dtype=torch.uint8, device=device))
+        return held
+
+    def keep_workspace(self, device: int) -> None:
+        """cuBLAS keeps one for each handle and stream, and each thread has its own handle."""
+        key = (threading.get_ident(), device, bridge.current_stream(device))
+        if key not in self._workspaces:
+            where = torch.device("cuda", device)
+            size = self.workspace_size()
+            self._workspaces[key] = torch.empty(size, dtype=torch.uint8, device=where)
+
+    def clear_workspaces(self) -> None:
+        self._workspaces.clear()
+
+    def workspace_size(self) -> int:
+        if self.chosen_workspace_size is not None:
+            return self.chosen_workspace_size
+        chunks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+        if chunks:
+            return sum(int(kibibytes) * int(count) for kibibytes, count in chunks) << 10
+        return _LARGE_WORKSPACE if self._major in _LARGE_WORKSPACE_MAJORS else _SMALL_WORKSPACE

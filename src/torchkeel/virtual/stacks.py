@@ -1,0 +1,81 @@
+"""Where the program is: its Python stack, and the user's own line in it."""
+
+import functools
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torchkeel.snapshot.model import Frame
+
+NOWHERE = Frame("<unknown>", 0, "")
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_STARTS_BACKWARD = "_engine_run_backward"
+_PRINTER = os.path.join("torch", "_tensor_str.py")
+_interned: dict[tuple[int, ...], list[dict[str, Any]]] = {}
+_pinned_code: list[object] = []  # keeps the ids in those keys from being reused
+
+
+def program_frames() -> list[FrameType]:
+    """The program's frames, innermost first.
+
+    Autograd's device threads have none of their own, so they continue with those of the thread
+    that waits in `backward`.
+    """
+    frames = list(_walk(sys._getframe(1)))
+    outermost = frames[-1].f_code.co_name
+    if threading.current_thread() is not threading.main_thread() and outermost != "_bootstrap":
+        waiting = (
+            f for f in sys._current_frames().values() if f.f_code.co_name == _STARTS_BACKWARD
+        )
+        frames += _walk(next(waiting, None))
+    return [frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS)]
+
+
+def snapshot_frames() -> list[dict[str, Any]]:
+    """The program's frames as a snapshot holds them. Equal stacks are one list."""
+    frames = program_frames()
+    key = (*[id(frame.f_code) for frame in frames], *[frame.f_lasti for frame in frames])
+    if key not in _interned:
+        _pinned_code.append([frame.f_code for frame in frames])
+        _interned[key] = [_describe(frame)._asdict() for frame in frames]
+    return _interned[key]
+
+
+def current_lines() -> tuple[Frame, Frame]:
+    """The user's own line, and the line outside PyTorch that is running, maybe a library's."""
+    frames = program_frames()
+    outside = [frame for frame in frames if not _is_torch(frame.f_code.co_filename)] or frames
+    if not outside:
+        return NOWHERE, NOWHERE
+    own = (frame for frame in outside if not _is_library(frame.f_code.co_filename))
+    return _describe(next(own, outside[0])), _describe(outside[0])
+
+
+def is_printing_a_tensor() -> bool:
+    return any(frame.f_code.co_filename.endswith(_PRINTER) for frame in _walk(sys._getframe(1)))
+
+
+def _walk(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _describe(frame: FrameType) -> Frame:
+    return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def _is_torch(filename: str) -> bool:
+    return filename.startswith(sys.modules["torch"].__path__[0] + os.sep)
+
+
+@functools.cache
+def _is_library(filename: str) -> bool:
+    installed = {"site-packages", "dist-packages"} & set(filename.split(os.sep))
+    return bool(installed) or filename.startswith((_STANDARD_LIBRARY, "<frozen"))

@@ -1,0 +1,81 @@
+"""Results whose size depends on values that we don't have. They get the largest size possible."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchkeel.virtual import cpu_kernels
+from torchkeel.virtual.findings import Findings
+from torchkeel.virtual.operators import Call, tensors_in
+from torchkeel.virtual.values import BLANK, INDEX_BYTES, INVENTED, Unknown, Values, is_real_valued
+
+
+def guess(call: Call, values: Values, findings: Findings) -> Any:
+    """The results, as CPU tensors, or as meta tensors where they would be too large."""
+    results = RULES[call.operator.family](call, values)
+    if call.arguments.get("output_size") is None:
+        first = next(tensors_in(results))
+        findings.guess(
+            "size", f"{call.operator.family} of unknown values, sized {list(first.shape)}"
+        )
+    return results
+
+
+def state_of(result: torch.Tensor) -> Unknown:
+    return BLANK if result.is_meta else INVENTED
+
+
+def was_sized_by_guess(call: Call, values: Values) -> bool:
+    """Whether the call indexes by an unknown mask, whose made-up bytes select fewer elements."""
+    if call.operator.family not in ("index", "_index_put_impl_"):
+        return False
+    masks = [index for index in tensors_in(call["indices"]) if index.element_size() == 1]
+    return any(map(values.state, masks))
+
+
+def _nonzero(call: Call, values: Values) -> torch.Tensor:
+    source = call["self"]
+    if source.numel() * source.dim() * 8 > INDEX_BYTES:
+        return torch.empty(source.dim(), source.numel(), dtype=torch.int64, device="meta").t()
+    return torch.ones(source.shape, dtype=torch.bool, device="cpu").nonzero()
+
+
+def _unique(call: Call, values: Values) -> Any:
+    source = call["self"]
+    if not is_real_valued(source) and not values.is_blank(source):
+        # Made-up indices are spread as widely as they can be, and distinct ones would be invalid.
+        return cpu_kernels.compute_unshaped(call)
+    dim = call.arguments.get("dim")
+    count = source.numel() if dim is None else source.size(dim)
+
+    def indices(wanted: str, *size: int) -> torch.Tensor:
+        size = size if call.arguments.get(wanted) else (0,)
+        return torch.empty(size, dtype=torch.int64, device="meta")
+
+    results = (
+        torch.empty(count if dim is None else source.shape, dtype=source.dtype, device="meta"),
+        indices("return_inverse", *(source.shape if dim is None else [count])),
+        indices("return_counts", count),
+    )
+    return results[: len(call.operator.returned)]
+
+
+def _from_stand_ins(call: Call, values: Values) -> Any:
+    """These sizes have no bound, so they follow from the made-up counts."""
+    total = call.arguments.get("output_size")
+    if total is not None:
+        return torch.empty(total, dtype=call["repeats"].dtype, device="meta")
+    return cpu_kernels.compute_unshaped(call, values.readable)
+
+
+RULES: dict[str, Callable[[Call, Values], Any]] = {
+    "nonzero": _nonzero,
+    "_unique": _unique,
+    "_unique2": _unique,
+    "unique_dim": _unique,
+    "unique_consecutive": _unique,
+    "unique_dim_consecutive": _unique,
+    "bincount": _from_stand_ins,
+    "repeat_interleave": _from_stand_ins,
+}
