@@ -31,7 +31,8 @@ def pretend(patch, profile, count=1):
     patch.setattr(torch.version, *versions[profile.backend])
     cudnn = {"cuda": 91002, "rocm": 3005000, "xpu": None}[profile.backend]
     patch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
-    patch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    has_flash = profile.backend != "xpu"
+    patch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: has_flash)
 
 
 def hide_gpus(patch):

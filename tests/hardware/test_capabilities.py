@@ -130,6 +130,7 @@ def test_a_users_profile_teaches_the_probe_a_new_card(monkeypatch, tmp_path):
 def test_a_real_card_answers_as_its_profile_does(profile, monkeypatch):
     hide_gpus(monkeypatch)
     pretend(monkeypatch, profile)
+    monkeypatch.setattr(torch, "__version__", "2.13.0")
     real, described = Capabilities.detect(), Capabilities.from_profile(profile)
     for gate in map(parse_gate, [*NAMED, *COMPARISONS]):
         if gate.question.backends and gate.text not in ("numba_cuda", "magma"):

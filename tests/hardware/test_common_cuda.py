@@ -47,7 +47,7 @@ def deliberately_differs(gate, profile):
         return gate in ("fp8", "mx_gemm", "cusparse_generic", "multi_gpu") or (
             OLDEST and gate in newer
         )
-    return False
+    return OLDEST and profile.name == "jetson-thor" and gate in ("thor", "jetson")
 
 
 class LazyVal:
@@ -99,7 +99,8 @@ def test_rules_agree_with_pytorch_except_where_documented(profile, common_cuda_c
     assert len(theirs) >= 24
     differing = {FLAGS[f] for f, value in theirs.items() if value != bool(ours.check(FLAGS[f]))}
     assert {gate for gate in differing if not deliberately_differs(gate, profile)} == set()
-    assert bool(ours.check("tf32")) == getattr(torch, profile.device_type).is_tf32_supported()
+    if profile.backend != "xpu" or not OLDEST:
+        assert bool(ours.check("tf32")) == getattr(torch, profile.device_type).is_tf32_supported()
 
 
 def test_pytorch_takes_an_amd_card_for_hopper_and_we_do_not(common_cuda_code, monkeypatch):

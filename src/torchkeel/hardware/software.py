@@ -22,7 +22,6 @@ class Software:
 
 
 def detect_software() -> Software:
-    import torch
 
     experimental = os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
     return Software(
@@ -30,7 +29,7 @@ def detect_software() -> Software:
         cudnn=cudnn_version(),
         rocm=rocm_version(),
         magma=magma_version(),
-        flash_attention=torch.backends.cuda.is_flash_attention_available(),
+        flash_attention=_has_flash_attention(),
         experimental_rocm_attention=experimental,
     )
 
@@ -63,13 +62,21 @@ def cudnn_version() -> Version:
     if torch.version.hip:  # torch.backends.cudnn then reports MIOpen's version
         return ABSENT
     try:
-        number = torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        number = torch.backends.cudnn.version()  # type: ignore[no-untyped-call, unused-ignore]
     except RuntimeError:  # the library that was found suits neither this build nor this card
         return ABSENT
     if not number:
         return ABSENT
     major, rest = divmod(number, 10_000 if number >= 90_000 else 1_000)
     return (major, *divmod(rest, 100))
+
+
+def _has_flash_attention() -> bool:
+    import torch
+
+    if torch.version.xpu:  # PyTorch's own probe knows only CUDA and ROCm
+        return _leading_numbers(torch.__version__) >= (2, 10)
+    return torch.backends.cuda.is_flash_attention_available()
 
 
 def _leading_numbers(text: str | None) -> Version:

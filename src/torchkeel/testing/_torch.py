@@ -25,3 +25,13 @@ def set_cudnn_allow_tf32(allow: bool) -> None:
 
 def set_xpu_allow_tf32(allow: bool) -> None:
     torch._C._set_onednn_allow_tf32(allow)
+
+
+def is_recording_history(device_type: str) -> bool:
+    """False also where PyTorch can't say."""
+    return bool(getattr(torch._C, f"_{device_type}_isHistoryEnabled", bool)())
+
+
+def free_cublas_workspaces() -> None:
+    """They are kept after a first matrix product, and would look like its leak."""
+    getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()

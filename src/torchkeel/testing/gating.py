@@ -42,7 +42,7 @@ class Gating:
         try:
             self._apply_markers(item)
         except TorchkeelError as error:
-            _fail(f"torchkeel: {error}")
+            fail(f"torchkeel: {error}")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
@@ -95,7 +95,7 @@ class Gating:
         for required in self._missing_from_machine():
             if any(_accounts_for(required, gate) for gate in missing):
                 item.stash[_REFUSED_SKIP] = True
-                _fail(f"{explain(missing)} (not skipped, because of --require={required.text})")
+                fail(f"{explain(missing)} (not skipped, because of --require={required.text})")
         item.add_marker(pytest.mark.skip(reason=explain(missing)))
 
     def _missing_from_machine(self) -> dict[Gate, str]:
@@ -112,5 +112,5 @@ def _accounts_for(required: Gate, gate: Gate) -> bool:
     return capabilities().gpu is None and bool(required.question.backends & gate.question.backends)
 
 
-def _fail(message: str) -> NoReturn:
+def fail(message: str) -> NoReturn:
     raise pytest.fail.Exception(message, pytrace=False) from None

@@ -19,7 +19,10 @@ _GATE_MARKERS = {
     "requires": "(*gates, emulated=False): skip unless the hardware passes every gate",
     "xfail_on": "(*gates, reason='', raises=None, strict=True): expect failure where all hold",
 }
-_MEMORY_MARKERS: dict[str, str] = {}
+_MEMORY_MARKERS = {
+    "max_tensor_memory": "(size, device=None): fail if the test's tensors peak above the size",
+    "no_tensor_leaks": "(allow=0, device=None): fail if tensors that the test made outlive it",
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,6 +35,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="GATE[,GATE]",
         help="fail, rather than skip, if this machine doesn't pass the gate (such as cuda)",
     )
+    group.addoption(
+        "--hungriest",
+        type=int,
+        dest="torchkeel_hungriest",
+        metavar="N",
+        help="list the N tests with the highest peaks of tensor memory (0 for all)",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -41,6 +51,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(_DeviceFixture(), "torchkeel-device")
     if config.getoption("torchkeel_require"):
         _start_gating(config)
+    if (count := config.getoption("torchkeel_hungriest")) is not None:
+        from torchkeel.testing.hungriest import Hungriest
+
+        config.pluginmanager.register(Hungriest(count), "torchkeel-hungriest")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -53,8 +67,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     used = {mark.name for item in session.items for mark in item.iter_markers()}
+    plugins = session.config.pluginmanager
     if not used.isdisjoint(_GATE_MARKERS):
         _start_gating(session.config)
+    measures = plugins.has_plugin("torchkeel-hungriest") or not used.isdisjoint(_MEMORY_MARKERS)
+    if measures and not plugins.has_plugin("torchkeel-memory"):
+        from torchkeel.testing.memory import MemoryChecks
+
+        plugins.register(MemoryChecks(), "torchkeel-memory")
 
 
 def _start_gating(config: pytest.Config) -> None:
