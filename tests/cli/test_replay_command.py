@@ -20,6 +20,7 @@ def snapshots(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save(Machine(1 << 40).run(FRAGMENTING).snapshot(), "run.pickle")
     save(Machine(100 * MIB).run(FRAGMENTING).snapshot(), "oom.pickle")
+    save(Machine(1000 * MIB).run([("percent", 10), *FRAGMENTING]).snapshot(), "capped.pickle")
     save(Machine(1 << 40).run(FRAGMENTING).snapshot(skip=5), "late.pickle")
 
 
@@ -58,6 +59,8 @@ def replay(capfd):
         ("oom.pickle", 3, "runs out of memory, as it did when it was recorded"),
         (f"oom.pickle --conf {EXPANDABLE}", 4, "can't tell: the request that ran out of memory"),
         ("oom.pickle --conf max_split_size_mb:512", 3, "the 100 MiB that the program had"),
+        ("oom.pickle", 3, "The cause is fragmentation"),
+        ("capped.pickle", 3, "probably a memory fraction"),
         ("oom.pickle --tune", 4, "This setting gets past the out-of-memory error"),
         (f"late.pickle --conf {EXPANDABLE}", 0, "Repacked only"),
         ("late.pickle --capacity 1MiB", 3, "fails before the trace starts"),

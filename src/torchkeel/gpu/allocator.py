@@ -1,12 +1,12 @@
 """The policy of PyTorch's caching allocator for one CUDA or XPU device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torchkeel.base.errors import UnsupportedError, UsageError
 from torchkeel.gpu import out_of_memory, sizing
-from torchkeel.gpu.blocks import ALLOCATED, PENDING, UNMAPPED, Block, Cache, Frames, Pool, PoolPair
+from torchkeel.gpu.blocks import ALLOCATED, PENDING, UNMAPPED, Block, Cache, Frames, PoolPair
 from torchkeel.gpu.counters import Counters
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History, describe_segments
@@ -86,7 +86,7 @@ class CachingAllocator:
         size = sizing.block_size(requested, settings)
         cache = (pools.small if size <= SMALL_POOL_LIMIT else pools.large)[stream]
         expandable = settings.expandable_segments and not pools.custom_allocator
-        block = self._find_cached(cache, size, expandable)
+        block = self.find_cached(cache, size, expandable)
         if block is None:
             block = self._find_uncached(cache, requested, size, expandable, frames)
 
@@ -202,7 +202,7 @@ class CachingAllocator:
         """What `memory_snapshot` returns."""
         return describe_segments(self.supply.segments, self.device)
 
-    def _find_cached(self, cache: Cache, size: int, expandable: bool) -> Block | None:
+    def find_cached(self, cache: Cache, size: int, expandable: bool) -> Block | None:
         settings = self.settings
         if settings.garbage_collection_threshold and self.limit is not None:
             cache.pool.lookups += 1
@@ -211,7 +211,7 @@ class CachingAllocator:
             if not expandable:  # it was switched off while the program ran
                 block = next((b for b in cache.at_least(size) if not b.segment.page), None)
             elif block.next is not None and block.next.state is UNMAPPED:
-                block = _spare_growing_blocks(cache.at_least(size))
+                block = cache.best_fit_sparing_growth(size)
         if block is None:
             return None
         if block.size < settings.max_split_size:
@@ -226,7 +226,7 @@ class CachingAllocator:
     ) -> Block:
         settings, tallies = self.settings, self.counters.tallies
         if self._cuda and sum(callback() for callback in self.free_memory_callbacks):
-            block = self._find_cached(cache, size, expandable)
+            block = self.find_cached(cache, size, expandable)
             if block is not None:
                 return block
         if settings.garbage_collection_threshold and self.limit is not None:
@@ -274,9 +274,7 @@ class CachingAllocator:
         if self._cuda and cache.pool.owner is self.pools.default:
             for pair in self.pools.private():
                 pool = pair.small if cache.pool.small else pair.large
-                if pair.use_on_oom and (
-                    block := self._find_cached(pool[cache.stream], size, False)
-                ):
+                if pair.use_on_oom and (block := self.find_cached(pool[cache.stream], size, False)):
                     return block
         return None
 
@@ -301,7 +299,6 @@ class CachingAllocator:
                 counters.change_inactive_split(-merged, size - block.size)
 
     def _shortage(self, requested: int, size: int) -> Shortage:
-        private: list[Pool] = [p for pair in self.pools.private() for p in (pair.small, pair.large)]
         return Shortage(
             backend=self.backend,
             device=self.device,
@@ -313,12 +310,7 @@ class CachingAllocator:
             expandable=self.settings.expandable_segments,
             allocated=self.counters.all.allocated_bytes.current,
             reserved=self.supply.reserved,
-            cached_in_private_pools=sum(
-                block.size
-                for pool in private
-                for cache in pool.values()
-                for block in cache.at_least(0)
-            ),
+            cached_in_private_pools=self.pools.cached_in_private(),
         )
 
 
@@ -337,18 +329,3 @@ def snapshot(*allocators: CachingAllocator) -> dict[str, Any]:
         "allocator_settings": allocators[0].settings.as_snapshot(),
         "external_annotations": [],
     }
-
-
-def _spare_growing_blocks(candidates: Iterator[Block]) -> Block:
-    """A block that could grow is kept for later, if the next best one is a tighter fit."""
-    block = next(candidates)
-    for successor in candidates:
-        if not block.segment.page or _reach(successor) >= _reach(block):
-            break
-        block = successor
-    return block
-
-
-def _reach(block: Block) -> int:
-    following = block.next
-    return block.size + (following.size if following and following.state is UNMAPPED else 0)

@@ -57,6 +57,12 @@ class Block:
     def is_split(self) -> bool:
         return self.previous is not None or self.next is not None
 
+    @property
+    def reach(self) -> int:
+        """Its size, with the unmapped addresses that it could grow into."""
+        following = self.next
+        return self.size + (following.size if following and following.state is UNMAPPED else 0)
+
     def cut(self, size: int) -> Block:
         """Return the first `size` bytes as a new block in the same state, and keep the rest."""
         front = Block(self.segment, self.address, size, self.state)
@@ -117,6 +123,16 @@ class Cache(FreeList):
         self.pool = pool
         self.stream = stream
         self.unmapped: dict[int, Block] = {}  # by their end, which cutting leaves as it is
+
+    def best_fit_sparing_growth(self, size: int) -> Block:
+        """A block that could grow is kept for later, if the next best one is a tighter fit."""
+        candidates = self.at_least(size)
+        block = next(candidates)
+        for successor in candidates:
+            if not block.segment.page or successor.reach >= block.reach:
+                break
+            block = successor
+        return block
 
     def merge_and_add(self, block: Block) -> int:
         """Make a block free, joined with its free neighbours. Returns how many there were."""

@@ -74,5 +74,10 @@ class Pools(dict[PoolId, PoolPair]):
     def route(self, stream: int) -> PoolPair:
         return next((scope.pair for scope in self.scopes if scope.accepts(stream)), self.default)
 
+    def cached_in_private(self) -> int:
+        pools = [pool for pair in self.private() for pool in (pair.small, pair.large)]
+        caches = [cache for pool in pools for cache in pool.values()]
+        return sum(block.size for cache in caches for block in cache.at_least(0))
+
     def private(self) -> list[PoolPair]:
         return [pair for pair in self.values() if pair is not self.default]

@@ -3,7 +3,9 @@
 from typing import Any
 
 from torchkeel.analysis.origins import Origins
+from torchkeel.analysis.out_of_memory import Cause
 from torchkeel.gpu.replay.player import Failure, Outcome
+from torchkeel.gpu.replay.script import Script
 from torchkeel.gpu.replay.session import Replay
 from torchkeel.gpu.replay.tuning import Tuning
 from torchkeel.gpu.replay.what_if import DeviceReplay
@@ -34,41 +36,43 @@ def _device(replay: DeviceReplay) -> dict[str, Any]:
         "capacity_bytes": card and card.capacity,
         "capacity_inferred": bool(card and card.inferred),
         "limit_bytes": replay.outcome.limit,
-        **_outcome(replay.outcome),
+        **_outcome(script, replay.outcome),
         "addresses_matched": replay.recorded.matched,
         "addresses_total": script.allocations,
         "as_recorded": {
             "settings": script.settings.text,
             "tie_break": replay.recorded.setup.tie_break.value,
             "peak_reserved_in_trace_bytes": script.peak_reserved if script.on_gpu else None,
-            **_outcome(replay.recorded),
+            **_outcome(script, replay.recorded),
         },
-        "repacked": replay.repacked and _outcome(replay.repacked),
+        "repacked": replay.repacked and _outcome(script, replay.repacked),
         "notes": replay.notes(),
     }
 
 
-def _outcome(outcome: Outcome) -> dict[str, Any]:
+def _outcome(script: Script, outcome: Outcome) -> dict[str, Any]:
+    had_room = bool(outcome.setup.as_recorded and script.fatal and script.fatal.spare is None)
     return {
         "peak_allocated_bytes": outcome.peak_allocated,
         "peak_reserved_bytes": outcome.peak_reserved,
         "num_alloc_retries": outcome.retries,
         "num_device_alloc": outcome.device_allocations,
-        "out_of_memory": outcome.failure and _failure(outcome.failure),
+        "out_of_memory": outcome.failure and _failure(outcome.failure, had_room),
     }
 
 
-def _failure(failure: Failure) -> dict[str, Any]:
+def _failure(failure: Failure, had_room: bool) -> dict[str, Any]:
     shortage, event = failure.shortage, failure.event
     site = Origins([event.frames])[event.frames].site if event else None
     room = min(shortage.reserved + shortage.free, shortage.limit or shortage.total)
     too_much_live = shortage.allocated + shortage.requested > room
+    cause = Cause.TOO_MUCH_LIVE if too_much_live else Cause.FRAGMENTATION
     return {
         "after_allocations": failure.allocation if event else None,
         "requested_bytes": shortage.requested,
         "allocated_bytes": shortage.allocated,
         "reserved_bytes": shortage.reserved,
-        "cause": "too_much_live" if too_much_live else "fragmentation",
+        "cause": (Cause.OTHER_LIMIT if had_room else cause).value,
         "site": site and site._asdict(),
     }
 

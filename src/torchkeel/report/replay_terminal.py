@@ -101,7 +101,9 @@ def _failure_lines(failure: Description, total: int) -> Iterator[str]:
         yield f"It comes from {place(Frame(**site))}."
     allocated = format_size(failure["allocated_bytes"])
     unused = format_size(failure["reserved_bytes"] - failure["allocated_bytes"])
-    if failure["cause"] == "too_much_live":
+    if failure["cause"] == "other_limit":
+        yield "The device had room, so another limit refused it, probably a memory fraction."
+    elif failure["cause"] == "too_much_live":
         yield f"Too much is live: with {allocated} allocated, there is no room for it."
     else:
         yield (

@@ -38,35 +38,31 @@ def _hypotheses(script: Script, by_address: Setup) -> Iterator[Setup]:
 
 def _infer_ages(script: Script, setup: Setup) -> dict[int, int]:
     """Order the segments that are older than the trace by the ties that they won in it."""
-    player = Player(script, setup, _Follower)
-    follower = player.allocator
-    assert isinstance(follower, _Follower)
-    follower.player, follower.inherited = player, len(script.start.held)
-    follower.order = graphlib.TopologicalSorter()
+    order: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
+    inherited = len(script.start.held)  # they have the lowest ranks
+
+    class Follower(CachingAllocator):
+        """Settles ties between those segments as the recording did, and notes who won."""
+
+        def find_cached(self, cache: Cache, size: int, expandable: bool) -> Block | None:
+            block = super().find_cached(cache, size, expandable)
+            if block is None or player.event is None:
+                return block
+            ties = list(itertools.islice(_ties(cache, block.size, inherited), _MAX_TIES))
+            winner = next((tie for tie in ties if tie.address == player.event.address), block)
+            for loser in {tie.segment for tie in ties} - {winner.segment}:
+                order.add(loser.address, winner.segment.address)
+            return winner
+
+    player = Player(script, setup, Follower)
     player.play(until_mismatch=True)
     try:
-        return {address: age for age, address in enumerate(follower.order.static_order())}
+        return {address: age for age, address in enumerate(order.static_order())}
     except graphlib.CycleError:  # no order explains them
         return {}
 
 
-class _Follower(CachingAllocator):
-    """Settles ties between inherited segments as the recording did, and notes who won."""
-
-    player: Player
-    inherited: int  # how many segments are; they have the lowest ranks
-    order: "graphlib.TopologicalSorter[int]"
-
-    def _find_cached(self, cache: Cache, size: int, expandable: bool) -> Block | None:
-        block, event = super()._find_cached(cache, size, expandable), self.player.event
-        if block is None or event is None or block.segment.rank >= self.inherited:
-            return block
-        ties = []
-        for tie in itertools.islice(cache.at_least(block.size), _MAX_TIES):
-            if tie.size > block.size or tie.segment.rank >= self.inherited:
-                break
-            ties.append(tie)
-        winner = next((tie for tie in ties if tie.address == event.address), block)
-        for loser in {tie.segment for tie in ties} - {winner.segment}:
-            self.order.add(loser.address, winner.segment.address)
-        return winner
+def _ties(cache: Cache, size: int, inherited: int) -> Iterator[Block]:
+    return itertools.takewhile(
+        lambda block: block.size == size and block.segment.rank < inherited, cache.at_least(size)
+    )

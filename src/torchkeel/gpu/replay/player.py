@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sortedcontainers import SortedDict
@@ -58,7 +58,10 @@ class Outcome:
 
 class Player:
     def __init__(
-        self, script: Script, setup: Setup, model: type[CachingAllocator] = CachingAllocator
+        self,
+        script: Script,
+        setup: Setup,
+        model: Callable[..., CachingAllocator] = CachingAllocator,
     ) -> None:
         self._script, self._setup = script, setup
         self._driver = _RecordedDriver(script, setup)
@@ -78,6 +81,10 @@ class Player:
         self._live: dict[int, Block] = {}  # by recorded address
         self._pools = self.allocator.pools.default
 
+    @property
+    def limit(self) -> int | None:
+        return self.allocator.limit if self._setup.total else None
+
     def play(self, *, until_mismatch: bool = False, events: list[Event] | None = None) -> Outcome:
         """Play to the end, or to the first failure. The new trace is added to `events`."""
         failure = None
@@ -96,7 +103,7 @@ class Player:
             matched=self.matched,
             retries=counters.tallies["num_alloc_retries"],
             device_allocations=counters.tallies["num_device_alloc"],
-            limit=self.allocator.limit if self._setup.total else None,
+            limit=self.limit,
             failure=failure,
         )
 
@@ -177,7 +184,7 @@ class Player:
             if setup.settings.garbage_collection_threshold and event.action == "alloc":
                 large = allocator.pools.default.large
                 allocator.supply.collect_garbage(large, squeeze.released, event.frames)
-            self._driver.capacity = squeeze.reserved
+            self._driver.capacity = squeeze.reserved + (squeeze.spare or 0)
         try:
             block = allocator.malloc(event.size, event.stream, event.frames, self._pools)
         except OutOfMemory:
@@ -244,5 +251,5 @@ class _EventHistory(History):
             action, address, size, cache.stream, time, tuple(frames or ()), cache.pool.owner.id
         )
         if action == "oom":
-            event = event._replace(address=0, device_free=address)
+            event = event._replace(address=0, device_free=address, limit_bytes=self._player.limit)
         self._events.append(event)

@@ -164,28 +164,36 @@ def _inherited(
     """The blocks whose first event is a free, and those that have no event but are there."""
     first_events = by_address(trace[::-1])
     has_requests = any(event.action == "free_requested" for event in trace)
-    blocks = [
+    freed = [
         Inherited(
-            *(e.address, sizing.block_size(e.size, settings), e.size, e.stream),
-            *(e.pool_id or DEFAULT_POOL, ()),
-            pending=has_requests and e.action == "free_completed",
+            address=event.address,
+            size=sizing.block_size(event.size, settings),
+            requested=event.size,
+            stream=event.stream,
+            pool_id=event.pool_id or DEFAULT_POOL,
+            frames=(),
+            pending=has_requests and event.action == "free_completed",
             survives=False,
         )
-        for e in first_events.values()
-        if e.size and e.action in FREES
+        for event in first_events.values()
+        if event.size and event.action in FREES
     ]
-    blocks += [
+    untouched = [
         Inherited(
-            *(b.address, b.size, b.requested_size or b.size, segment.stream),
-            *(segment.pool_id, b.frames),
-            pending=b.state == "active_pending_free",
+            address=block.address,
+            size=block.size,
+            requested=block.requested_size or block.size,
+            stream=segment.stream,
+            pool_id=segment.pool_id,
+            frames=block.frames,
+            pending=block.state == "active_pending_free",
             survives=True,
         )
         for segment in final
-        for b in segment.blocks
-        if b.size and b.state != "inactive" and b.address not in first_events
+        for block in segment.blocks
+        if block.size and block.state != "inactive" and block.address not in first_events
     ]
-    return sorted(blocks, key=lambda block: block.address)
+    return sorted(freed + untouched, key=lambda block: block.address)
 
 
 def _settle_sizes(start: Start, trace: Sequence[Event], settings: Settings) -> None:

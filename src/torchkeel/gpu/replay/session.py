@@ -39,7 +39,8 @@ class Replay:
             player = Player(replay.script, replay.outcome.setup)
             player.play(events=traces[replay.script.device])
             segments += player.allocator.segments()
-        card, setup = devices[0].card, devices[0].outcome.setup
+        card, outcome = devices[0].card, devices[0].outcome
+        setup = outcome.setup
         recorded = self.source.recording or Recording(setup.backend)
         return Snapshot(
             segments=from_dict(segments).segments,
@@ -50,7 +51,7 @@ class Replay:
                 device_type=setup.backend,
                 device_name=card.name if card else None,
                 rank=recorded.rank,
-                limit_bytes=card.capacity if card and card.exact else None,
+                limit_bytes=outcome.limit or (card.capacity if card and card.exact else None),
                 dropped_events=recorded.dropped_events,
             ),
             source=f"replay of {self.source.source}",

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from torchkeel.gpu import sizing
 from torchkeel.gpu.replay.rewind import ACQUIRES, COMPLETES, RELEASES, SEGMENT_ACTIONS
 from torchkeel.gpu.settings import UNLIMITED, Settings
 from torchkeel.snapshot.model import DEFAULT_POOL, Event, PoolId, Stack
+from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
 
 PoolFinder = Callable[[int, Event], PoolId]
 
@@ -42,6 +44,8 @@ class Squeeze(NamedTuple):
     event: Event
     reserved: int  # by the end of the request
     released: int  # on its behalf
+    # What the device had left. None if that was enough, so a memory fraction refused it.
+    spare: int | None
 
 
 class StepReader:
@@ -130,11 +134,22 @@ class StepReader:
         if not (forced or failed):
             self.steps.append(request)
             return
-        squeeze = Squeeze(request, self.reserved, sum(event.size for event in forced))
+        released = sum(event.size for event in forced)
+        squeeze = Squeeze(request, self.reserved, released, self._spare(request))
         self.squeezes.append(squeeze)
         self.steps += [RareStep(Rare.SQUEEZE, squeeze), *reversed(late)]
         if failed:
             self.fatal, self._failed_after = squeeze, self.allocations
+
+    def _spare(self, request: Event) -> int | None:
+        spare = request.device_free or 0
+        if request.limit_bytes is not None:
+            spare = max(min(spare, request.limit_bytes - self.reserved), 0)
+        needed = sizing.segment_size(request.size, self._settings)
+        if self._settings.expandable_segments:
+            page = sizing.page_size(request.size <= SMALL_POOL_LIMIT, self._settings)
+            needed = sizing.round_up(needed, page)
+        return spare if spare < needed else None
 
     def _only_flushed(self, request: Event, forced: list[Event]) -> bool:
         """Whether the request led to a flush, and no `empty_cache` came just before it."""

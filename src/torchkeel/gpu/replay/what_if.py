@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from enum import Enum
 
 from torchkeel.base.sizes import format_size
-from torchkeel.gpu import sizing
 from torchkeel.gpu.allocator import Backend
 from torchkeel.gpu.replay.player import Outcome, Player, Setup
 from torchkeel.gpu.replay.script import Script
 from torchkeel.gpu.settings import Settings
 from torchkeel.gpu.supply import TieBreak
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
 
 # An allowance, not a measurement: the context and the libraries' kernels are outside any trace.
 CONTEXT_ALLOWANCE = 1 << 30
@@ -60,10 +58,12 @@ class DeviceReplay:
 
 def as_recorded(script: Script, recorded: Outcome) -> DeviceReplay:
     card = recorded_card(script)
-    unfailing = Verdict.FITS if card else Verdict.NO_LIMIT
-    verdict = Verdict.DOES_NOT_FIT if script.fatal else unfailing
-    if card and not script.fatal and recorded.peak_reserved > card.capacity and card.exact:
-        verdict = Verdict.DOES_NOT_FIT  # a plan that was let run past its card's memory
+    # A plan can be let run past its card's memory.
+    overran = card and card.exact and recorded.peak_reserved > card.capacity
+    if script.fatal or recorded.failure or overran:
+        verdict = Verdict.DOES_NOT_FIT
+    else:
+        verdict = Verdict.FITS if card else Verdict.NO_LIMIT
     return DeviceReplay(script, recorded, recorded, card, verdict)
 
 
@@ -96,23 +96,16 @@ def recorded_card(script: Script) -> Card | None:
     """The memory that the recorded program had, if it ever ran full or torchkeel recorded it."""
     if not script.on_gpu:
         return None
-    at_least = Card(max(script.peak_reserved, 1), inferred=True, exact=False)
     failures = [squeeze for squeeze in script.squeezes if squeeze.event.action == "oom"]
-    if not failures:
-        if script.limit:
-            return Card(script.limit, inferred=True)
-        return at_least if script.squeezes else None
-    event, reserved, _ = failures[-1]
-    capacity = reserved + (event.device_free or 0)
-    capacity = min(capacity, event.limit_bytes or script.limit or capacity)
-    needed = sizing.segment_size(event.size, script.settings)
-    if script.settings.expandable_segments:
-        page = sizing.page_size(event.size <= SMALL_POOL_LIMIT, script.settings)
-        needed = sizing.round_up(needed, page)
-    if reserved + needed <= capacity:  # there was room, so a memory fraction refused it
-        return at_least
-    # If it once held more, something else on the device has grown since.
-    return Card(max(capacity, 1), inferred=True, exact=capacity >= script.peak_reserved)
+    if failures and failures[-1].spare is not None:
+        capacity = max(failures[-1].reserved + failures[-1].spare, 1)
+        # If it once held more, something else on the device has grown since.
+        return Card(capacity, inferred=True, exact=capacity >= script.peak_reserved)
+    if script.limit and not failures:
+        return Card(script.limit, inferred=True)
+    if script.squeezes:
+        return Card(max(script.peak_reserved, 1), inferred=True, exact=False)
+    return None
 
 
 def _setup(script: Script, recorded: Setup, settings: Settings, card: Card | None) -> Setup:
@@ -179,7 +172,7 @@ def _notes_on_trace(replay: DeviceReplay) -> Iterator[str]:
             "The model strays from the recording, so its figures are approximate. The program may "
             "have changed its settings as it ran, or left events out of the trace."
         )
-    if script.start.blocks:
+    if not script.start.is_empty:
         size = format_size(sum(block.size for block in script.start.blocks))
         yield f"The trace starts mid-run, with {size} allocated. An earlier peak can't be seen."
     if recorded.setup.ages:
