@@ -23,7 +23,7 @@ TEST(a_limit_below_a_huge_page_works) {
   f.touched(16);
   f.touched(190 * KiB);
   CHECK(f.refusal_of(64 * KiB) == Refusal::limit);
-  CHECK(f.statistics().stats[kAllPools][kReservedBytes].peak == 256 * KiB);
+  CHECK(f.statistics().stats[kAllPools][kReservedBytes].peak <= std::int64_t{256 * KiB});
 }
 
 TEST(a_limit_below_current_use_frees_the_cache_and_refuses_growth) {

@@ -1,4 +1,7 @@
-"""A device runtime for PyTorch. Importing it changes nothing: see `install`."""
+"""A device runtime for PyTorch. Importing it changes nothing: see `install`.
+
+PYTEST_DONT_REWRITE: under `run` it is imported before pytest, which would warn of that.
+"""
 
 import importlib
 

@@ -38,12 +38,15 @@ def parse_count(text: str) -> int:
 
 def parse_with_program(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     """Parse our options, and leave all from the program's first word on as `program`."""
-    end = 0
-    while end < len(argv) and (argv[end] == "-h" or argv[end][:2] == "--" != argv[end]):
-        word = argv[end]
+    ours: list[str] = []
+    rest = list(argv)
+    while rest and (rest[0] == "-h" or (rest[0].startswith("--") and rest[0] != "--")):
+        word = rest.pop(0)
         is_switch = word in ("-h", "--help") or parser.get_default(_dest(word)) is False
-        end += 1 if is_switch or "=" in word else 2
-    return parser.parse_args(argv[:end], argparse.Namespace(program=argv[end:]))
+        if not is_switch and "=" not in word and rest and not rest[0].startswith("--"):
+            word += f"={rest.pop(0)}"  # or argparse would take "-1G" for an option
+        ours.append(word)
+    return parser.parse_args(ours, argparse.Namespace(program=rest))
 
 
 def _dest(option: str) -> str:

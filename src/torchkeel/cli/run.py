@@ -9,6 +9,8 @@ from torchkeel.cli.exit_code import ExitCode
 from torchkeel.cpu import settings
 from torchkeel.cpu.native import require_heap
 
+_RUNTIME = "torchkeel.launch.process"
+
 parse = options.parse_with_program
 
 
@@ -54,13 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> ExitCode:
     require_heap()
-    from torchkeel.launch.program import become, command_for  # imports what only Linux has
+    from torchkeel.launch.program import become, command_for, environment_for  # needs Linux
 
     options.check_outputs(arguments, *arguments.program[:1])
     command = command_for(arguments.program)
     _export_settings(arguments)
     job = {"quiet": arguments.quiet, "max_entries": arguments.max_entries}
-    become(command, job | options.absolute_outputs(arguments))
+    become(command, environment_for(job | options.absolute_outputs(arguments), _RUNTIME))
 
 
 def _export_settings(arguments: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 PYTHON = "TORCHKEEL_PYTHON"  # the interpreter that we serve; startup/sitecustomize.py checks it
+RUNTIME = "TORCHKEEL_RUNTIME"  # the module whose start() it then calls
 PID = "TORCHKEEL_PID"  # of the process that the launcher became
 LEADER = "TORCHKEEL_LEADER"  # the process id of the outermost Python above this one
 OPTIONS = "TORCHKEEL_OPTIONS"

@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import os
+import sys
 
 from torchkeel.base.errors import TorchkeelError
 from torchkeel.base.import_hook import when_imported
@@ -15,8 +16,22 @@ _GRACE_SECONDS = 9
 
 def start() -> None:
     run = _Run(Job())
-    atexit.register(run.finish)  # the first to be registered, and so the last to run
+    # The first to be registered are the last to run.
+    atexit.register(_remember_interrupt)
+    atexit.register(run.finish)
     when_imported("torch", run.install)
+
+
+def _remember_interrupt() -> None:
+    """Python ends by SIGINT if the last source text that it ran raised KeyboardInterrupt.
+
+    Our imports at exit run such text (each namedtuple does), which would turn that into status 1.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        try:
+            exec("raise KeyboardInterrupt")
+        except KeyboardInterrupt:
+            return
 
 
 class _Run:

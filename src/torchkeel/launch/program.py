@@ -35,17 +35,24 @@ def command_for(program: list[str]) -> list[str]:
     return [sys.executable, *command]
 
 
-def become(command: list[str], options: Mapping[str, object]) -> "NoReturn":
-    """Replace this process with `command`. `options` reach each of its Pythons, as a `Job`."""
+def environment_for(options: Mapping[str, object], runtime: str) -> dict[str, str]:
+    """In each Python that inherits this, `start()` of module `runtime` runs before the program.
+
+    `options` reach it as a `Job`, with the address of a spool that this process holds.
+    """
     inherited = os.environ.get("PYTHONPATH")
-    environment = {
+    return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP_FOLDER, inherited])),
         job.PYTHON: f"{os.path.realpath(sys.prefix)} {sys.version}",
+        job.RUNTIME: runtime,
         job.PID: str(os.getpid()),
-        job.OPTIONS: json.dumps({**options, "spool": create_spool()}),
         job.LEADER: "",
+        job.OPTIONS: json.dumps({"spool": create_spool(), **options}),
     }
+
+
+def become(command: list[str], environment: Mapping[str, str]) -> "NoReturn":
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

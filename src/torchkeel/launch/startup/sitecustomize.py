@@ -6,9 +6,7 @@ import sys
 
 def _start_runtime():
     if os.environ.get("TORCHKEEL_PYTHON") == os.path.realpath(sys.prefix) + " " + sys.version:
-        from torchkeel.launch.process import start
-
-        start()
+        __import__(os.environ["TORCHKEEL_RUNTIME"], fromlist=["start"]).start()
     elif os.environ.get("TORCHKEEL_PID") == str(os.getpid()):
         sys.stderr.write(
             "torchkeel: " + sys.executable + " is not the Python that torchkeel was started with, "
