@@ -1,6 +1,7 @@
 """A trace gives the bytes requested, but PyTorch's counters count the blocks that held them."""
 
 import contextlib
+import functools
 
 from torchkeel.base.errors import UsageError
 from torchkeel.gpu import sizing
@@ -46,15 +47,18 @@ class _GpuBlockSizes(BlockSizes):
 
     def __init__(self, settings: Settings, is_expandable: bool) -> None:
         self._settings, self._is_expandable = settings, is_expandable
+        self._rounded = functools.cache(functools.partial(sizing.block_size, settings=settings))
         self._starts: dict[int, int] = {}
         self._ends: dict[int, int] = {}
 
     def take(self, address: int, requested: int) -> int:
-        size = sizing.block_size(requested, self._settings)
+        size = self._rounded(requested)
         if size <= SMALL_POOL_LIMIT or self._is_expandable:
             return size
         self._starts[address >> _MIB_BITS] = address
         end = address + size
+        if self._ends.get(end >> _MIB_BITS) == end or self._starts.get(end >> _MIB_BITS) == end:
+            return size
         reach = end + SMALL_POOL_LIMIT
         if size >= self._settings.max_split_size:  # never split, whatever is left
             reach = end + min(self._settings.max_non_split_rounding, 1 << 30) + sizing.SMALL_SEGMENT

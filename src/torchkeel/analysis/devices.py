@@ -10,7 +10,7 @@ from torchkeel.analysis.kinds import label_recorded, label_trace
 from torchkeel.analysis.lifetimes import Allocation, Lifetimes
 from torchkeel.analysis.moments import Moment, spare_at
 from torchkeel.analysis.origins import Origins
-from torchkeel.analysis.out_of_memory import OutOfMemory, diagnose
+from torchkeel.analysis.out_of_memory import Cause, OutOfMemory, diagnose
 from torchkeel.analysis.phases import Phases
 from torchkeel.snapshot.loading import collector_paused
 from torchkeel.snapshot.model import RecordedPeak, Snapshot, Stack
@@ -44,13 +44,13 @@ class DeviceAnalysis:
         self._origins = Origins(self._stacks(snapshot, recorded))
         self.phases = Phases(trace, lifetimes, self._origins)
         label_trace(lifetimes, self.phases, self._origins)
-        self.step_ends = find_steps(lifetimes, self.phases)
+        self.step_ends, self._checkpoints = find_steps(lifetimes, self.phases)
         self.failures = [(tick, e) for tick, e in enumerate(trace, 1) if e.action == "oom"]
 
         self.peak = self._find_peak(recorded)
         self.peak_allocated_bytes = self.peak.allocated_bytes
         self.peak_reserved_bytes = max(
-            lifetimes.peak(lifetimes.reservations)[0],
+            lifetimes.most_reserved(),
             self.peak.reserved_bytes,
             recorded.max_reserved_bytes if recorded else 0,
         )
@@ -62,7 +62,7 @@ class DeviceAnalysis:
     @cached_property
     def growth(self) -> Growth | None:
         """None when the trace has too few steps to tell."""
-        return measure_growth(self.lifetimes, self.step_ends)
+        return measure_growth(self.lifetimes, self._checkpoints)
 
     @cached_property
     def out_of_memory(self) -> list[OutOfMemory]:
@@ -82,13 +82,13 @@ class DeviceAnalysis:
         """The recorded limit, or else the capacity that the last failure revealed."""
         if self.recording and self.recording.limit_bytes:
             return self.recording.limit_bytes
-        return self.out_of_memory[-1].capacity_bytes or None if self.failures else None
+        revealing = [each for each in self.out_of_memory if each.cause is not Cause.OTHER_LIMIT]
+        return revealing[-1].capacity_bytes if revealing else None
 
     @property
     def starts_empty(self) -> bool:
-        allocations = self.lifetimes.allocations
         is_cut = self.recording and self.recording.dropped_events
-        return not is_cut and not (allocations and allocations[0].born == 0)
+        return not is_cut and not self.lifetimes.starts_in_use
 
     def seconds_at(self, moment: Moment) -> float | None:
         """Since the trace's first event, if times were recorded."""
@@ -120,8 +120,8 @@ class DeviceAnalysis:
             yield from (block.frames, block.free_frames)
 
     def _find_peak(self, recorded: RecordedPeak | None) -> Moment:
-        most, tick = self.lifetimes.peak(self.lifetimes.allocations)
-        peak = self.moment_at(tick)
+        peak = self.moment_at(self.lifetimes.peak_tick())
+        most = peak.allocated_bytes
         if recorded is None or most > recorded.allocated_bytes:
             return peak
         if most == recorded.allocated_bytes:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from torchkeel.analysis.lifetimes import Lifetimes
+from torchkeel.analysis.lifetimes import Allocation, Lifetimes
 from torchkeel.analysis.origins import Kind, Origin, Phase
 from torchkeel.analysis.phases import Phases
 from torchkeel.snapshot.model import Frame
@@ -15,17 +15,25 @@ _MAX_FIXED_SIZES = 8  # a stack that asks for more sizes than this follows its i
 _MAX_GAP_SPREAD = 4  # a loop's longest turn against its median one, in events
 
 
+class Steps(NamedTuple):
+    """Both are lists of ticks, one for each step."""
+
+    ends: list[int]
+    checkpoints: list[int]  # exactly the same point of each step, where memory can be compared
+
+
 class Leak(NamedTuple):
     site: Frame | None
+    through: Frame | None  # of the stack that leaks the most
+    kind: Kind
     bytes_per_step: int
     total_bytes: int
-    kind: Kind  # of the line's latest block that outlived its step
+    total_blocks: int  # none when a block is replaced by a larger one each step
 
 
 class Growth(NamedTuple):
-    """What was allocated at the end of each step, and the lines that keep adding to it."""
+    """What was allocated at each step's checkpoint, and the lines that keep adding to it."""
 
-    step_ends: list[int]  # ticks
     allocated_bytes: list[int]
     leaks: list[Leak]
 
@@ -34,68 +42,75 @@ class Growth(NamedTuple):
         return sum(leak.bytes_per_step for leak in self.leaks)
 
 
-def find_steps(lifetimes: Lifetimes, phases: Phases) -> list[int]:
-    """The tick at which each step ends."""
+def find_steps(lifetimes: Lifetimes, phases: Phases) -> Steps:
     backwards = phases.ends_of(Phase.BACKWARD)
     updates = [end for end in phases.ends_of(Phase.OPTIMIZER) if backwards and end > backwards[0]]
-    for ends in (updates, backwards):
-        if len(ends) >= MIN_STEPS:
-            return ends
-    return updates or (backwards if len(backwards) > 1 else _turns_of_a_loop(lifetimes))
+    # With accumulation, a short trace may show enough backward passes but too few updates.
+    ends = updates if len(updates) >= min(MIN_STEPS, len(backwards)) else backwards
+    if updates or len(ends) > 1:
+        return Steps(ends, ends)
+    if not (starts := _turns_of_a_loop(lifetimes)):
+        return Steps([], [])
+    return Steps([*starts[1:], min(2 * starts[-1] - starts[-2], lifetimes.last_tick)], starts)
 
 
-def measure_growth(lifetimes: Lifetimes, step_ends: list[int]) -> Growth | None:
-    if len(step_ends) < MIN_STEPS:
+def measure_growth(lifetimes: Lifetimes, checkpoints: list[int]) -> Growth | None:
+    steps = len(checkpoints)
+    if steps < MIN_STEPS:
         return None
-    totals = [0] * (len(step_ends) + 1)
-    byte_changes: dict[Frame | None, Counter[int]] = defaultdict(Counter)
-    block_changes: dict[Frame | None, Counter[int]] = defaultdict(Counter)
-    kinds: dict[Frame | None, Kind] = {}
-    ends, step = [*step_ends, lifetimes.never], 0
+    totals = [0] * (steps + 1)
+    lines: dict[Frame | None, _Line] = defaultdict(_Line)
+    limits, step = [*checkpoints, lifetimes.never], 0
     for each in lifetimes.allocations:
-        while ends[step] < each.born:
+        while limits[step] < each.born:
             step += 1
-        if each.died > ends[step]:
-            kinds[each.origin.site] = each.kind
-            for when, sign in ((step, 1), (bisect_left(step_ends, each.died), -1)):
-                totals[when] += sign * each.size
-                if each.born:  # what an older block's line was is seldom known
-                    byte_changes[each.origin.site][when] += sign * each.size
-                    block_changes[each.origin.site][when] += sign
+        if each.died > limits[step]:
+            gone = bisect_left(checkpoints, each.died)
+            totals[step] += each.size
+            totals[gone] -= each.size
+            if each.born:  # the line of an older block is seldom known
+                lines[each.origin.site].add(each, step, gone, steps)
     allocated = list(accumulate(totals[:-1]))
-    leaks = [
-        Leak(site, net // (len(step_ends) - 1), net, kinds[site])
-        for site, changes in byte_changes.items()
-        if (net := _leaked(changes, block_changes[site], len(step_ends)))
-    ]
-    if (
-        allocated[-1] <= allocated[0]
-        and lifetimes.allocations
-        and not lifetimes.allocations[0].born
-    ):
-        leaks = []  # new blocks that only replace those from before the trace
-    return Growth(step_ends, allocated, sorted(leaks, key=lambda leak: -leak.total_bytes))
+    if lifetimes.starts_in_use and allocated[-1] <= allocated[0]:
+        return Growth(allocated, [])  # new blocks only replace those from before the trace
+    leaks = [line.as_leak(steps) for line in lines.values() if line.is_leaking(steps)]
+    return Growth(allocated, sorted(leaks, key=lambda leak: -leak.total_bytes))
 
 
-def _leaked(sizes: Counter[int], blocks: Counter[int], steps: int) -> int:
-    """A leak keeps growing to the end and is not given back. Noise and warm-up do neither."""
-    changes = {step: change for step, change in sizes.items() if 0 < step < steps}
-    grown = [step for step, change in changes.items() if change > 0]
-    shrunk = sum(change < 0 for change in changes.values())
-    net = sum(changes.values())
-    if (
-        len(grown) < max(2, steps // 20, 10 * shrunk)
-        or max(grown) < (steps - 1) * 0.75
-        or 2 * net < sum(changes[step] for step in grown)
-        # A few longer batches in a row prove nothing, unless there are more blocks too.
-        or (len(grown) < 5 and any(blocks[step] <= 0 for step in grown))
-    ):
-        return 0
-    return net
+class _Line:
+    """How much more one line holds at each checkpoint than at the one before."""
+
+    def __init__(self) -> None:
+        self.bytes: Counter[int] = Counter()
+        self.blocks: Counter[int] = Counter()
+        self.by_stack: Counter[tuple[Origin, Kind]] = Counter()
+
+    def add(self, allocation: Allocation, came: int, gone: int, steps: int) -> None:
+        for step, sign in ((came, 1), (gone, -1)):
+            if 0 < step < steps:
+                self.bytes[step] += sign * allocation.size
+                self.blocks[step] += sign
+                self.by_stack[allocation.origin, allocation.kind] += sign * allocation.size
+
+    def is_leaking(self, steps: int) -> bool:
+        """A leak keeps growing to the end and is not given back. Noise and warm-up do neither."""
+        grown = +self.bytes
+        return (
+            len(grown) >= max(2, steps // 20, 10 * len(-self.bytes))
+            and max(grown) >= (steps - 1) * 0.75
+            and 2 * self.bytes.total() >= grown.total()
+            # A few longer batches in a row prove nothing, unless there are more blocks too.
+            and (len(grown) >= 5 or all(self.blocks[step] > 0 for step in grown))
+        )
+
+    def as_leak(self, steps: int) -> Leak:
+        [((origin, kind), _)] = self.by_stack.most_common(1)
+        total, blocks = self.bytes.total(), max(self.blocks.total(), 0)
+        return Leak(origin.site, origin.through, kind, total // (steps - 1), total, blocks)
 
 
 def _turns_of_a_loop(lifetimes: Lifetimes) -> list[int]:
-    """Without training, a step is a turn of the first loop that spans most of the trace."""
+    """Without training, a step is a turn of the first long loop. Returns the turns' starts."""
     by_origin: dict[Origin, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for each in lifetimes.allocations:
         if each.born and each.origin.site and each.kind is not Kind.PARAMETERS:

@@ -4,7 +4,6 @@ Time is counted in ticks: tick n is the state after n events of the trace. A tra
 middle of a run, so the state at tick 0 is found by undoing the trace from the final state.
 """
 
-from collections.abc import Iterable
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -59,18 +58,24 @@ class Lifetimes:
         self.reservations = _rewind_reservations(trace, segments, self.never)
         self.allocations: list[Allocation] = []  # in order of birth
         self._follow(trace, segments, sizes)
+        self.starts_in_use = bool(self.allocations) and self.allocations[0].born == 0
 
     def live_at(self, tick: int) -> list[Allocation]:
         return [each for each in self.allocations if each.born <= tick < each.died]
 
-    def peak(self, holdings: Iterable[Allocation | Reservation]) -> tuple[int, int]:
-        """The most bytes ever held, and the first tick at which they were."""
+    def peak_tick(self) -> int:
+        """The first tick at which the most was allocated."""
         totals = [0] * (self.never + 1)
-        for each in holdings:
+        for each in self.allocations:
             totals[each.born] += each.size
             totals[each.died] -= each.size
         totals = list(accumulate(totals))
-        return (most := max(totals)), totals.index(most)
+        return totals.index(max(totals))
+
+    def most_reserved(self) -> int:
+        changes = [(each.born, each.size) for each in self.reservations]
+        changes += [(each.died, -each.size) for each in self.reservations]
+        return max(accumulate(size for _, size in sorted(changes)), default=0)
 
     def _follow(self, trace: list[Event], segments: list[Segment], sizes: BlockSizes) -> None:
         # PyTorch can be told to leave either kind of free out of the trace.

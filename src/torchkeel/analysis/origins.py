@@ -167,8 +167,8 @@ class Origins:
         origin.site = python[depth]
         if Owner.LIBRARY in owners[:depth] and not (operator and origin.calls_backward):
             origin.through = python[owners.index(Owner.LIBRARY)]
-        else:
-            origin.through = operator or (python[0] if depth else None)
+        elif operator or (depth and not self._marks[python[0]].calls_backward):
+            origin.through = operator or python[0]
         forwards = [n for n, f in enumerate(python) if self._marks[f].phases == (Phase.FORWARD,)]
         callers = python[forwards[-1] + 1 :] if forwards else []
         ours = (frame for frame in callers if self._marks[frame].owner is not Owner.TORCH)

@@ -32,6 +32,9 @@ def diagnose(event: Event, moment: Moment, site: Frame | None, growth: int) -> O
         cause = Cause.TOO_MUCH_LIVE
     elif moment.reserved_bytes + growth > capacity:
         cause = Cause.FRAGMENTATION
+    elif moment.allocated_bytes + event.size <= moment.reserved_bytes:
+        # Whatever stopped the reserve from growing, it needn't have grown.
+        cause, capacity = Cause.FRAGMENTATION, moment.reserved_bytes
     else:
         cause = Cause.OTHER_LIMIT
     return OutOfMemory(moment, site, event.size, capacity, cause)

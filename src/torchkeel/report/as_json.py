@@ -67,11 +67,12 @@ def _holder(holder: Holder) -> Json:
 
 def _growth(growth: Growth) -> Json:
     return {
-        "steps": len(growth.step_ends),
-        "allocated_bytes_after_step": growth.allocated_bytes,
+        "steps": len(growth.allocated_bytes),
+        "allocated_bytes_by_step": growth.allocated_bytes,
         "bytes_per_step": growth.bytes_per_step,
         "leaks": [
-            {**leak._asdict(), "site": _frame(leak.site), "kind": leak.kind.value}
+            leak._asdict()
+            | {"site": _frame(leak.site), "through": _frame(leak.through), "kind": leak.kind.value}
             for leak in growth.leaks
         ],
     }

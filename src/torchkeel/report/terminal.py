@@ -1,5 +1,6 @@
 """The report as a terminal shows it. Users' text enters as Text, so it is never read as markup."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import TextIO
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from torchkeel.analysis.devices import DeviceAnalysis, most_urgent
 from torchkeel.analysis.moments import Holder
-from torchkeel.analysis.origins import Kind
+from torchkeel.analysis.origins import Kind, Owner, owner_of
 from torchkeel.base.sizes import format_size
 from torchkeel.base.text import printable
 from torchkeel.report import wording
@@ -66,7 +67,7 @@ def _details(label: str, device: DeviceAnalysis, bar: str) -> list[RenderableTyp
     if device.limit_bytes:
         facts.append(f"limit {format_size(device.limit_bytes)}")
     facts.append(f"{wording.count(device.event_count, 'event')} on {label}")
-    if device.source and device.source not in label:
+    if device.source and os.path.basename(device.source) not in label:
         facts[-1] += f" in {printable(device.source)}"
     headline = f"{wording.peak_title(device)}: {format_size(device.peak_allocated_bytes)}"
     parts: list[RenderableType] = [
@@ -84,12 +85,14 @@ def _details(label: str, device: DeviceAnalysis, bar: str) -> list[RenderableTyp
 
 def _holders(device: DeviceAnalysis) -> Table:
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("Held", "", "Blocks"))
-    table = Table(*numbers, Column("Line", overflow="fold"), "Mostly", box=None)
+    table = Table(*numbers, Column("Line", overflow="fold"), "Main kind", box=None)
     holders, total = device.peak.holders, device.peak_allocated_bytes
     for holder in holders[:_LINES]:
         kind = next(iter(holder.kinds))
         name = Text(wording.kind_name(kind), _KIND_STYLES[kind])
-        table.add_row(*_amount(holder.bytes, total), f"{holder.blocks:,}", _line(holder), name)
+        table.add_row(
+            *_amount(holder.bytes, total), f"{holder.blocks:,}", _line(holder, total), name
+        )
     if rest := holders[_LINES:]:
         table.add_row(
             *_amount(sum(holder.bytes for holder in rest), total),
@@ -100,11 +103,11 @@ def _holders(device: DeviceAnalysis) -> Table:
     return table
 
 
-def _line(holder: Holder) -> Text:
+def _line(holder: Holder, total: int) -> Text:
     """One line of a script may stand for a library's whole model, so name its largest parts."""
     text = Text(wording.place(holder.site))
-    if len(holder.through) > 2:
-        for frame, size in list(holder.through.items())[:2]:
+    for frame, size in list(holder.through.items())[:3]:
+        if size * 20 >= total and owner_of(frame) is Owner.LIBRARY:
             text.append(f"\n  {format_size(size)} through {wording.place(frame)}", "dim")
     return text
 
@@ -121,4 +124,4 @@ def _kinds(device: DeviceAnalysis, bar: str) -> Table:
 
 
 def _amount(size: int, total: int) -> tuple[str, str]:
-    return format_size(size), f"{size / total:.0%}"
+    return format_size(size), f"{size / total:.0%}" if size * 200 >= total else "<1%"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchkeel.analysis.devices import DeviceAnalysis
+from torchkeel.analysis.growth import Leak
 from torchkeel.analysis.moments import Moment
 from torchkeel.analysis.origins import Kind, Phase
 from torchkeel.analysis.out_of_memory import Cause, OutOfMemory
@@ -29,6 +30,7 @@ _REMEDIES = {
     Kind.TEMPORARIES: "use a smaller batch, or do the largest operation in chunks",
 }
 _NOTABLE_FRAGMENTATION = 0.2  # of the reserve
+_LONG_RUN_STEPS = 10_000  # growth that wouldn't double the peak in this many is only noted
 
 
 class Finding(NamedTuple):
@@ -43,10 +45,13 @@ class Finding(NamedTuple):
 
 
 def short_path(filename: str) -> str:
-    """A library's file by its import path, and any other by its last two parts."""
+    """A library's file from its package on, and any other by its last two parts."""
     path = filename.replace("\\", "/")
     _, found, inside = path.rpartition("-packages/")
-    return inside if found else "/".join(path.split("/")[-2:])
+    parts = inside.split("/")
+    if not found:
+        return "/".join(parts[-2:])
+    return inside if len(parts) <= 3 else f"{parts[0]}/.../{parts[-1]}"
 
 
 def place(frame: Frame | None) -> str:
@@ -101,6 +106,8 @@ def when(device: DeviceAnalysis, moment: Moment) -> str:
     parts = [_PHASES[moment.phase]] if moment.phase else []
     if moment.step:
         parts = [" ".join([*parts, "of" if parts else "in", f"step {moment.step:,}"])]
+    elif device.step_ends and moment.tick:
+        parts = [" ".join([*parts, f"after step {len(device.step_ends):,}"])]
     seconds = device.seconds_at(moment)
     if moment.tick is None:
         earlier = f"{_duration(-seconds)} " if seconds and seconds < 0 else ""
@@ -132,7 +139,7 @@ def _failure(device: DeviceAnalysis, failure: OutOfMemory) -> Finding:
     moment = failure.moment
     text = (
         f"{place(failure.site) if failure.site else 'The program'} asked for "
-        f"{size(failure.requested_bytes)} ({when(device, moment)}), with "
+        f"{size(failure.requested_bytes)} {when(device, moment)}, with "
         f"{size(moment.allocated_bytes)} of {size(failure.capacity_bytes)} in use. "
     )
     title, why = _explain(device, failure)
@@ -152,10 +159,13 @@ def _explain(device: DeviceAnalysis, failure: OutOfMemory) -> tuple[str, str]:
         why = f"{free} was free, but the largest free block had only {size(largest)}."
         advice = " `torchkeel replay --tune` shows whether another allocator setting would help."
         return "fragmentation", why + ("" if device.is_cpu else advice)
-    why = f"That is {size(failure.shortfall_bytes)} too much for any allocator setting."
+    shortfall = failure.shortfall_bytes
+    why = f"That is {size(shortfall)} too much for any allocator setting."
     kind, held = max(moment.kinds.items(), key=lambda item: item[1])
     if failure.requested_bytes > failure.capacity_bytes:
         why += " The request alone doesn't fit: check the shapes on that line."
+    elif device.growth and sum(leak.total_bytes for leak in device.growth.leaks) >= shortfall:
+        why += " Without the growth from step to step, it would have fitted."
     elif held and kind in _REMEDIES:
         why += f" The largest share is {kind_name(kind)}, {size(held)}: {_REMEDIES[kind]}."
     return "too much was live", why
@@ -166,21 +176,26 @@ def _growth(device: DeviceAnalysis) -> Finding:
     if growth is None:
         text = "It takes three steps to tell a leak from warm-up, and this trace shows fewer."
         return Finding("note", "Too few steps to judge growth", text)
-    steps, levels = len(growth.step_ends), growth.allocated_bytes
-    change = f"from {size(levels[0])} after the first to {size(levels[-1])} after the last"
-    if not growth.leaks:
-        text = f"No line keeps growing over {steps:,} steps. Memory went {change}."
-        return Finding("fine", "No leak", text)
-    lines = "; ".join(
-        f"{place(leak.site)} keeps {size(leak.bytes_per_step)} more each step"
-        for leak in growth.leaks[:3]
-    )
-    others = f", and {count(len(growth.leaks) - 3, 'other line')} too" if growth.leaks[3:] else ""
-    text = f"{lines}{others}. Over {steps:,} steps, memory went {change}."
-    if any(leak.kind is Kind.ACTIVATIONS for leak in growth.leaks):
-        text += " Look for an output or a loss that is stored without .detach() or .item()."
+    levels, leaks = growth.allocated_bytes, growth.leaks
+    change = f"went from {size(levels[0])} to {size(levels[-1])}"
+    if size(levels[0]) == size(levels[-1]):
+        change = f"stayed at {size(levels[0])}"
+    trend = f"Over {len(levels):,} steps, the memory held between them {change}."
+    if not leaks:
+        return Finding("fine", "No leak", f"No line keeps growing. {trend}")
+    others = f"; and {count(len(leaks) - 3, 'other line')}" if leaks[3:] else ""
+    text = f"{'; '.join(map(_leak, leaks[:3]))}{others}. {trend}"
+    if any(leak.kind is Kind.ACTIVATIONS and leak.total_blocks for leak in leaks):
+        text += " Look for outputs that are stored, or a loss that is kept without .item()."
+    is_slight = growth.bytes_per_step * _LONG_RUN_STEPS < device.peak_allocated_bytes
     title = f"Memory grows by {size(growth.bytes_per_step)} a step"
-    return Finding("warning", title, text, growth.step_ends[-1])
+    return Finding("note" if is_slight else "warning", title, text, device.step_ends[-1])
+
+
+def _leak(leak: Leak) -> str:
+    through = f" (through {place(leak.through)})" if leak.through else ""
+    how = "" if leak.total_blocks else ", in larger blocks rather than more"
+    return f"{place(leak.site)}{through} holds {size(leak.bytes_per_step)} more each step{how}"
 
 
 def _reserve(device: DeviceAnalysis) -> Finding:
@@ -190,14 +205,15 @@ def _reserve(device: DeviceAnalysis) -> Finding:
     at = "At the peak" if moment is device.peak and device.knows_peak else "At the snapshot"
     text = (
         f"{at}, {size(moment.reserved_bytes)} was reserved and {size(moment.allocated_bytes)} "
-        f"allocated. {size(cached)} was cached, which can be given back, and {size(fragmented)} "
-        "was fragmented: free, but between live blocks."
+        f"allocated. Of the rest, {size(cached)} was cached (it can be given back) and "
+        f"{size(fragmented)} fragmented (free, but between live blocks)."
     )
     if awaiting:
         text += f" {size(awaiting)} was waiting for another stream."
     share = fragmented / max(moment.reserved_bytes, 1)
     level = "warning" if share >= _NOTABLE_FRAGMENTATION else "fine"
-    return Finding(level, f"{share:.0%} of the reserve is fragmented", text, moment.tick)
+    title = f"{share:.0%} of the reserve is fragmented" if share >= 0.01 else "Little fragmentation"
+    return Finding(level, title, text, moment.tick)
 
 
 def _gaps(device: DeviceAnalysis) -> list[Finding]:

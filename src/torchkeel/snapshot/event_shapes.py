@@ -23,9 +23,11 @@ _NUMBER = (
     rb"(\x8a(?:\x06.....[\0-\x7f]|\x07......[\0-\x7f]|\x05....[\0-\x7f]|\x08.{8}|\x09.{8}\0)"
     rb"|K.|J...[\0-\x7f]|M..)"
 )
-_FIELD = rb"(%b%b*?)%b" % (_REFERENCE, _REFERENCE, _NUMBER)
+# A key, after up to two other items. Spelled out, because `re` repeats groups slowly.
+_FIELD = rb"(%b(?:|%b|%b))%b" % (_REFERENCE, _REFERENCE * 2, _REFERENCE * 4, _NUMBER)
 # From just after EMPTY_DICT: MEMOIZE, MARK, and the items up to the third or fourth number.
-_EVENT_START = re.compile(rb"\x94\(%b%b%b(?:%b)?" % ((_FIELD,) * 4), re.DOTALL)
+_EVENT_START = re.compile(rb"\x94\(%b(?:%b|)" % (_FIELD * 3, _FIELD), re.DOTALL)
+_LONG1 = 0x8A
 _FIELD_OF_KEY = {"addr": "address", "size": "size", "stream": "stream", "time_us": "time_us"}
 
 
@@ -49,7 +51,7 @@ class _Numbers(dict[bytes | None, int | None]):
     def __missing__(self, code: bytes | None) -> int | None:
         if len(self) > _MAX_NUMBERS:
             self.clear()
-        number = int.from_bytes(code[2 if code[0] == 0x8A else 1 :], "little") if code else None
+        number = int.from_bytes(code[2 if code[0] == _LONG1 else 1 :], "little") if code else None
         self[code] = number
         return number
 
@@ -67,6 +69,7 @@ class EventShapes:
         Both positions lie just after an EMPTY_DICT.
         """
         match, number, shapes = _EVENT_START.match, self._numbers, self._shapes
+        from_bytes, new = int.from_bytes, tuple.__new__
         # An event ends with SETITEMS, where the next one begins with the same first key.
         boundary = b"u}" + buffer[position : position + 4]
         while start := match(buffer, position):
@@ -76,11 +79,14 @@ class EventShapes:
                 break
             key1, code1, key2, code2, key3, code3, key4, code4 = start.groups()
             key = key1, key2, key3, key4, buffer[rest:end]
-            numbers = number[code1], number[code2], number[code3], number[code4]
+            # The last number is usually the time, which isn't worth remembering.
+            is_long = code4 and code4[0] == _LONG1
+            last = from_bytes(code4[2:], "little") if is_long else number[code4]
+            numbers = number[code1], number[code2], number[code3], last
             if (shape := shapes.get(key)) is None:
                 return position, Novelty(key, numbers, end)
             model, arrange, memoized = shape
-            event = tuple.__new__(Event, arrange(numbers + model))
+            event = new(Event, arrange(numbers + model))
             stack.append(event)
             memo.append(event)
             memo += memoized

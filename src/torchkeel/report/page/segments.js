@@ -127,7 +127,7 @@ const stateName = (state) => FREE_STATES[state] ?? kindName(KINDS.indexOf(state)
 function hatching(context) {
   const tile = h("canvas", { width: 5, height: 5 });
   const pen = tile.getContext("2d");
-  Object.assign(pen, { fillStyle: colour("fragmented"), globalAlpha: 0.15 }).fillRect(0, 0, 5, 5);
+  Object.assign(pen, { fillStyle: colour("fragmented"), globalAlpha: 0.3 }).fillRect(0, 0, 5, 5);
   pen.globalAlpha = 1;
   for (let step = 0; step < 5; step++) pen.fillRect(step, 4 - step, 1, 1);
   return context.createPattern(tile, "repeat");

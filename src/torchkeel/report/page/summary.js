@@ -1,6 +1,7 @@
 // The top of the page: the devices side by side, the answer, and the findings.
 
 const TOP_LINES = 6;
+const TOP_CALLS = 3;
 
 function showDevices(devices, chosen, onChoose) {
   const select = fill(
@@ -37,13 +38,24 @@ function showAnswer(trace, onLine) {
   byId("peak-when").textContent = device.peak.when;
   fill(byId("peak-kinds"), [kindBar(peak.kinds, peak.bytes), kindAmounts(peak.kinds)]);
 
-  const line = ({ key: site, bytes, kinds }) =>
+  // One line of a script may stand for a library's whole model, so name its largest parts.
+  const calls = (blocks) =>
+    trace
+      .group(blocks, (origin) => origin.through)
+      .slice(0, TOP_CALLS)
+      .filter(({ key, bytes }) => key?.owner === "library" && bytes * 20 >= peak.bytes)
+      .map(({ key, bytes }) =>
+        h("div.amount.call", {}, amountCells(["through ", place(key)], bytes, peak.bytes)),
+      );
+  const line = ({ key: site, bytes, kinds, blocks }, rank) => [
     h(
       "button.amount",
       { onclick: () => onLine(site) },
       amountCells(place(site), bytes, peak.bytes),
       kindBar(kinds, peak.lines[0].bytes),
-    );
+    ),
+    rank === 0 && calls(blocks),
+  ];
   const rest = peak.lines.slice(TOP_LINES);
   const others = h("span.quiet", {}, plural(rest.length, "other line"));
   fill(byId("peak-lines"), [

@@ -46,10 +46,8 @@ class HolderTable {
     const largest = this.rows.reduce((most, { bytes }) => Math.max(most, bytes), 0);
     const kind = (row) => indexOfMax(row.kinds);
     const offset = (row) => trace.offset[row.blocks[0]];
-    const through = (row) => [
-      row.through && place(row.through),
-      row.otherCalls && h("span.quiet", {}, ` +${row.otherCalls}`),
-    ];
+    const through = ({ through, otherCalls }) =>
+      through && [place(through), otherCalls && h("span.quiet", {}, ` +${otherCalls}`)];
     const last =
       this.unit === "block"
         ? {

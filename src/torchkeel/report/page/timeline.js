@@ -32,7 +32,9 @@ class Timeline {
     const { trace } = this;
     if (by === "kind") {
       const layers = KINDS.map((name, kind) => ({ name, label: kindName(kind) }));
-      return this.#setLayers(layers, (block) => trace.kind[block]);
+      // Unknown memory, which is the last kind, is mostly constant. So it goes at the bottom.
+      layers.unshift(layers.pop());
+      return this.#setLayers(layers, (block) => (trace.kind[block] + 1) % KINDS.length);
     }
     this.#colourLines(trace.peak.lines.slice(0, COLOURED_LINES).map(({ key }) => key));
   }
