@@ -103,7 +103,7 @@ def test_a_mid_run_trace_keeps_its_layout_unless_the_question_changes_it():
     snapshot = record([malloc(9, 12), *GROWING], skip=8)
     kept = ask(snapshot, mebibytes=1000)
     assert (kept.outcome.peak_reserved, noted(kept, "are repacked")) == (532 * MIB, False)
-    assert noted(kept, "starts mid-run, with 102 MiB allocated")
+    assert noted(kept, "starts mid-run, with 432 MiB reserved")
     changed = ask(snapshot, EXPANDABLE)
     assert noted(changed, "are repacked")
     assert changed.repacked.peak_reserved == 202 * MIB

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from sortedcontainers import SortedDict
@@ -61,7 +61,7 @@ class Player:
         self,
         script: Script,
         setup: Setup,
-        model: Callable[..., CachingAllocator] = CachingAllocator,
+        model: type[CachingAllocator] = CachingAllocator,
     ) -> None:
         self._script, self._setup = script, setup
         self._driver = _RecordedDriver(script, setup)
@@ -85,6 +85,12 @@ class Player:
     def limit(self) -> int | None:
         return self.allocator.limit if self._setup.total else None
 
+    def room_at_failure(self, free: int) -> tuple[int, int | None]:
+        """The free bytes and the limit. As recorded, our driver only pretends to be full."""
+        if self._setup.as_recorded and self.event and self.event.action == "oom":
+            return self.event.device_free or 0, self.event.limit_bytes
+        return free, self.limit
+
     def play(self, *, until_mismatch: bool = False, events: list[Event] | None = None) -> Outcome:
         """Play to the end, or to the first failure. The new trace is added to `events`."""
         failure = None
@@ -94,7 +100,9 @@ class Player:
                 self.allocator.record_history(_EventHistory(events, self))
             self._play_steps(until_mismatch)
         except OutOfMemory as error:
-            failure = Failure(self.served, self.event, error.shortage)
+            free, limit = self.room_at_failure(error.shortage.free)
+            shortage = dataclasses.replace(error.shortage, free=free, limit=limit)
+            failure = Failure(self.served, self.event, shortage)
         counters = self.allocator.counters
         return Outcome(
             setup=self._setup,
@@ -184,7 +192,7 @@ class Player:
             if setup.settings.garbage_collection_threshold and event.action == "alloc":
                 large = allocator.pools.default.large
                 allocator.supply.collect_garbage(large, squeeze.released, event.frames)
-            self._driver.capacity = squeeze.reserved + (squeeze.spare or 0)
+            self._driver.capacity = squeeze.reserved
         try:
             block = allocator.malloc(event.size, event.stream, event.frames, self._pools)
         except OutOfMemory:
@@ -251,5 +259,6 @@ class _EventHistory(History):
             action, address, size, cache.stream, time, tuple(frames or ()), cache.pool.owner.id
         )
         if action == "oom":
-            event = event._replace(address=0, device_free=address, limit_bytes=self._player.limit)
+            free, limit = self._player.room_at_failure(address)
+            event = event._replace(address=0, device_free=free, limit_bytes=limit)
         self._events.append(event)

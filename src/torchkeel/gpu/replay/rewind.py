@@ -129,11 +129,11 @@ def _is_small_run(event: Event, near: dict[int, Home], page: int) -> bool:
 
 
 def _cut_out(ranges: "SortedDict[int, Held]", start: int, end: int) -> None:
-    for address in list(ranges.irange(start, end - 1)) + _key_before(ranges, start):
+    while (address := _key_before(ranges, end)) is not None:
         held = ranges[address]
         held_end = address + held.size
         if held_end <= start:
-            continue
+            return
         del ranges[address]
         if held.expandable and address < start:
             ranges[address] = held._replace(size=start - address)
@@ -141,9 +141,8 @@ def _cut_out(ranges: "SortedDict[int, Held]", start: int, end: int) -> None:
             ranges[end] = held._replace(address=end, size=held_end - end)
 
 
-def _key_before(ranges: "SortedDict[int, Held]", address: int) -> list[int]:
-    before = next(ranges.irange(maximum=address - 1, reverse=True), None)
-    return [] if before is None else [before]
+def _key_before(keys: "SortedDict[int, Held] | SortedList[int]", address: int) -> int | None:
+    return next(keys.irange(maximum=address - 1, reverse=True), None)
 
 
 def _join_runs(ranges: list[Held]) -> list[Held]:
@@ -201,7 +200,8 @@ def _settle_sizes(start: Start, trace: Sequence[Event], settings: Settings) -> N
 
     A large block is over 1 MiB, so whatever begins within 1 MiB of its end is its neighbour.
     """
-    neighbours = _first_neighbours(start, trace)
+    neighbours, latecomers = _first_neighbours(start, trace)
+    start.blocks = [b for b in start.blocks if not (b.survives and b.address in latecomers)]
     held_at = [held.address for held in start.held]
     ends = [block.address for block in start.blocks[1:]]
     for block, end in zip(start.blocks, [*ends, 1 << 64], strict=False):
@@ -211,20 +211,16 @@ def _settle_sizes(start: Start, trace: Sequence[Event], settings: Settings) -> N
         block.pool_id = held.home.pool_id
         if block.survives or held.home.small or held.expandable:
             continue
-        room = (
-            min(end, held.address + held.size, neighbours.get(block.address, end)) - block.address
-        )
-        if (
-            0 < room - block.size <= SMALL_POOL_LIMIT
-            or settings.max_split_size <= block.size < room
-        ):
+        end = min(end, held.address + held.size, neighbours.get(block.address, end))
+        room, never_split = end - block.address, block.size >= settings.max_split_size
+        if room > block.size and (never_split or room - block.size <= SMALL_POOL_LIMIT):
             block.size = room
 
 
-def _first_neighbours(start: Start, trace: Sequence[Event]) -> dict[int, int]:
+def _first_neighbours(start: Start, trace: Sequence[Event]) -> tuple[dict[int, int], set[int]]:
     """For each inherited block, the lowest allocation above it while it lived.
 
-    A block that an allocation overlaps was not there: it came after the recording had stopped.
+    Also the latecomers: a block that an allocation overlaps came after the recording stopped.
     """
     alive = {block.address: block for block in start.blocks}
     addresses = SortedList(alive)
@@ -237,16 +233,13 @@ def _first_neighbours(start: Start, trace: Sequence[Event]) -> dict[int, int]:
             addresses.remove(alive.pop(address).address)
         elif event.action == "alloc" and (address, event.size) not in checked:
             checked.add((address, event.size))  # blocks only die, so a repeat tells nothing new
-            while below := next(
-                addresses.irange(maximum=address + event.size - 1, reverse=True), 0
-            ):
+            while (below := _key_before(addresses, address + event.size)) is not None:
                 if below + alive[below].size <= address:
                     neighbours[below] = min(address, neighbours.get(below, address))
                     break
                 latecomers.add(alive.pop(below).address)
                 addresses.remove(below)
-    start.blocks = [b for b in start.blocks if not (b.survives and b.address in latecomers)]
-    return neighbours
+    return neighbours, latecomers
 
 
 def _bases(start: Start, changes: list[tuple[bool, Held]]) -> dict[Home, int]:

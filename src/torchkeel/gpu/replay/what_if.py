@@ -173,8 +173,9 @@ def _notes_on_trace(replay: DeviceReplay) -> Iterator[str]:
             "have changed its settings as it ran, or left events out of the trace."
         )
     if not script.start.is_empty:
-        size = format_size(sum(block.size for block in script.start.blocks))
-        yield f"The trace starts mid-run, with {size} allocated. An earlier peak can't be seen."
+        size = format_size(sum(held.size for held in script.start.held))
+        held = f", with {size} reserved" if script.start.held else ""
+        yield f"The trace starts mid-run{held}. An earlier peak can't be seen."
     if recorded.setup.ages:
         yield "The order in which earlier segments were created is inferred from the trace."
     if script.stopped_early:
