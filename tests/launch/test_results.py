@@ -180,3 +180,12 @@ def test_the_spool_skips_a_torn_record_and_never_opens_another_file():
         assert spool.records() == [{"first": 1}, {"second": 2}]
     with open_spool([__file__, *address[1:]]) as spool:
         assert spool is None
+
+
+def test_a_virtual_gpu_computes_and_is_reported(folder, script):
+    program = script("print(torch.cuda.get_device_name(), torch.ones(2**22, device='cuda').sum())")
+    result = torchkeel("run", "--virtual-gpu", "T4", *OUTPUTS, program)
+    assert result.stdout == "Tesla T4 tensor(4194304., device='cuda:0')\n"
+    assert "virtual t4: peak allocated 16.0 MiB" in result.stderr
+    assert [device["device"] for device in results(folder)] == ["cuda:0", "cpu"]
+    assert load(folder / "out.pickle").traces[0][0].action == "segment_alloc"

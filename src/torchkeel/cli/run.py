@@ -8,6 +8,7 @@ from torchkeel.cli import options
 from torchkeel.cli.exit_code import ExitCode
 from torchkeel.cpu import settings
 from torchkeel.cpu.native import require_heap
+from torchkeel.launch.job import VIRTUAL_GPU
 
 _RUNTIME = "torchkeel.launch.process"
 
@@ -44,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="take memory from two functions in a shared library",
     )
     heap.add_argument("--cache-allocator", action="store_true", help="put our cache on top of them")
+    parser.add_argument(
+        "--virtual-gpu",
+        metavar="NAME",
+        help="give the program a virtual GPU that computes real values on the CPU",
+    )
     options.add_outputs(parser, "record", "html", "json")
     parser.add_argument(
         "--max-entries",
@@ -61,8 +67,20 @@ def execute(arguments: argparse.Namespace) -> ExitCode:
     options.check_outputs(arguments, *arguments.program[:1])
     command = command_for(arguments.program)
     _export_settings(arguments)
+    os.environ[VIRTUAL_GPU] = _prepare_virtual_gpu(arguments.virtual_gpu)
     job = {"quiet": arguments.quiet, "max_entries": arguments.max_entries}
     become(command, environment_for(job | options.absolute_outputs(arguments), _RUNTIME))
+
+
+def _prepare_virtual_gpu(name: str | None) -> str:
+    """A wrong name or a missing compiler shows here, once, and not in each of the job's Pythons."""
+    if name is None:
+        return ""
+    from torchkeel import virtual
+
+    if virtual.active() is None:  # or else this `run` is itself part of such a job
+        virtual.activate(name, compute_values=True)
+    return name
 
 
 def _export_settings(arguments: argparse.Namespace) -> None:

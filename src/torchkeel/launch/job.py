@@ -10,6 +10,7 @@ PYTHON = "TORCHKEEL_PYTHON"  # the interpreter that we serve; startup/sitecustom
 RUNTIME = "TORCHKEEL_RUNTIME"  # the module whose start() it then calls
 PID = "TORCHKEEL_PID"  # of the process that the launcher became
 LEADER = "TORCHKEEL_LEADER"  # the process id of the outermost Python above this one
+VIRTUAL_GPU = "TORCHKEEL_VIRTUAL_GPU"  # apart from the options, since it is needed at start-up
 OPTIONS = "TORCHKEEL_OPTIONS"
 
 
@@ -24,6 +25,7 @@ class Job:
         self.leader = int(os.environ[LEADER])
         # A leader reports for all of the job's processes. Under a shell script there are several.
         self.is_leader = self.leader == self.pid
+        self.virtual_gpu = os.environ.get(VIRTUAL_GPU)
         self._options = os.environ.get(OPTIONS, "{}")
 
     @property
@@ -31,3 +33,7 @@ class Job:
         import json  # only once the program has imported torch, or has ended
 
         return dict(json.loads(self._options))
+
+    @property
+    def records(self) -> bool:
+        return bool(self.options.keys() & {"record", "html"})

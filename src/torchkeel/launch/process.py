@@ -15,7 +15,12 @@ _GRACE_SECONDS = 9
 
 
 def start() -> None:
-    run = _Run(Job())
+    job = Job()
+    run = _Run(job)
+    if job.virtual_gpu:
+        from torchkeel import virtual
+
+        virtual.activate(job.virtual_gpu, compute_values=True, record=job.records)
     # The first to be registered are the last to run.
     atexit.register(_remember_interrupt)
     atexit.register(run.finish)
@@ -59,9 +64,9 @@ class _Run:
             return
         self._scope = native.open_scope()
         options = self._job.options
-        if options.get("record") or options.get("html"):
+        if self._job.records:
             recording.start(options.get("max_entries") or recording.DEFAULT_MAX_ENTRIES)
-        has_outputs = any(options.get(name) for name in ("record", "html", "json"))
+        has_outputs = self._job.records or options.get("json")
         if has_outputs and native.postpone_termination(_GRACE_SECONDS):
             _thread.start_new_thread(self._finish_on_sigterm, ())
 

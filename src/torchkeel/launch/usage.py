@@ -31,5 +31,26 @@ def measure_usage(scope: int | None) -> dict[str, Any]:
     }
 
 
+def virtual_gpu_usages() -> list[dict[str, Any]]:
+    """The virtual GPUs that this process used."""
+    from torchkeel import virtual
+
+    gpu = virtual.active()
+    if gpu is None:
+        return []
+    return [
+        {
+            "device": f"cuda:{index}",
+            "name": gpu.profile.name,
+            "pid": os.getpid(),
+            "rank": own_rank(),
+            "peak_allocated_bytes": gpu.peak_allocated(index),
+            "peak_reserved_bytes": gpu.peak_reserved(index),
+        }
+        for index in range(gpu.device_count)
+        if gpu.peak_reserved(index)
+    ]
+
+
 def _status_bytes(key: str) -> int:
     return read_counter(Path("/proc/self/status"), key) * 1024
