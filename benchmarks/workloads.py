@@ -51,7 +51,7 @@ def bert_ragged_inference() -> Step:
     from transformers import BertConfig, BertModel
 
     draw = random.Random(0)
-    shapes = [(draw.randint(1, 8), draw.randint(16, 256)) for _ in range(4)]
+    shapes = [(draw.randint(1, 8), draw.randint(16, 256)) for _ in range(3)]
     return inference(BertModel(BertConfig()), *(torch.randint(30_000, shape) for shape in shapes))
 
 
@@ -101,11 +101,14 @@ def small_operations(threads: int) -> Step:
     return step
 
 
-WORKLOADS: dict[str, Callable[[], Step]] = {
+MODELS: dict[str, Callable[[], Step]] = {
     "resnet50-inference": resnet50_inference,
     "bert-ragged-inference": bert_ragged_inference,
     "gpt2-training": gpt2_training,
     "mobilenetv2-training": mobilenetv2_training,
+}
+WORKLOADS: dict[str, Callable[[], Step]] = {
+    **MODELS,
     "gpt2-generation": gpt2_generation,
     "elementwise-64mib": elementwise_64mib,
     "small-ops-1-thread": lambda: small_operations(1),
