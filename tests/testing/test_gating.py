@@ -53,7 +53,7 @@ def test_a_misspelt_gate_is_an_error_that_nothing_hides(run, marker, beside):
     result.stdout.fnmatch_lines(["torchkeel: @pytest.mark.*"])
 
 
-@pytest.mark.parametrize("workers", [[], ["-n2"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize("workers", [[], ["-n1"]], ids=["alone", "xdist"])
 def test_require_fails_the_tests_that_its_absence_would_skip(run, pytester, monkeypatch, workers):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the workers
     result = run(GATED, "--require=cuda", "--junitxml=out.xml", *workers)

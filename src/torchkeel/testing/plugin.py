@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
+    from argparse import Namespace
+
     import torch
 
     from torchkeel.testing.scaling import ScalingCase
@@ -42,9 +45,30 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="N",
         help="list the N tests with the highest peaks of tensor memory (0 for all)",
     )
+    group.addoption(
+        "--virtual-gpu",
+        dest="torchkeel_virtual_gpu",
+        metavar="NAME",
+        help="run CUDA tests on the CPU, as on this card (see `torchkeel devices`)",
+    )
+    group.addoption(
+        "--virtual-gpu-count",
+        type=int,
+        dest="torchkeel_virtual_gpu_count",
+        metavar="N",
+        help="how many such cards there are (default: 1)",
+    )
+
+
+# Before any conftest imports torch, and before pytest captures the line that announces a build.
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Iterator[None]:
+    _provide_virtual_gpu(early_config.known_args_namespace)
+    yield
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _provide_virtual_gpu(config.option)  # for when a conftest loaded this plugin
     for name, usage in (_GATE_MARKERS | _MEMORY_MARKERS).items():
         config.addinivalue_line("markers", f"{name}{usage} (torchkeel)")
     if not any(map(_offers_a_device_fixture, config.pluginmanager.get_plugins())):
@@ -55,6 +79,15 @@ def pytest_configure(config: pytest.Config) -> None:
         from torchkeel.testing.hungriest import Hungriest
 
         config.pluginmanager.register(Hungriest(count), "torchkeel-hungriest")
+
+
+def pytest_report_header() -> list[str]:
+    # Under `torchkeel run --virtual-gpu` there is one without our option.
+    if (virtual := sys.modules.get("torchkeel.virtual")) and (gpu := virtual.active()):
+        from torchkeel.testing.virtual_gpu import describe
+
+        return [f"virtual GPU: {describe(gpu)}"]
+    return []
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -75,6 +108,15 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from torchkeel.testing.memory import MemoryChecks
 
         plugins.register(MemoryChecks(), "torchkeel-memory")
+
+
+def _provide_virtual_gpu(options: Namespace) -> None:
+    if options.torchkeel_virtual_gpu and not options.help:
+        from torchkeel.testing.virtual_gpu import provide
+
+        provide(options.torchkeel_virtual_gpu, options.torchkeel_virtual_gpu_count)
+    elif options.torchkeel_virtual_gpu is None and options.torchkeel_virtual_gpu_count is not None:
+        raise pytest.UsageError("--virtual-gpu-count needs --virtual-gpu=NAME")
 
 
 def _start_gating(config: pytest.Config) -> None:
