@@ -19,6 +19,9 @@ COMPLETES = frozenset({"free_completed", "free"})
 SEGMENT_ACTIONS = ACQUIRES | RELEASES
 FREES = COMPLETES | {"free_requested"}
 
+# Each expandable segment spans more than a whole device, so runs this close belong to the same one.
+_NEARBY = 1 << 30
+
 
 class Home(NamedTuple):
     """Names the cache that a segment belongs to."""
@@ -103,12 +106,13 @@ def _segment_changes(
             small = small_maps[index] = trace[request].size <= SMALL_POOL_LIMIT
             known[event.address] = Home(event.pool_id or DEFAULT_POOL, event.stream, small)
 
-    addresses = sorted(known)
+    anchors = sorted((home.pool_id, home.stream, at, home.small) for at, home in known.items())
     changes = []
     for index, event in indexed:
         if event.action == "segment_unmap":
-            at = bisect.bisect(addresses, event.address)
-            near = {address: known[address] for address in addresses[max(at - 1, 0) : at + 1]}
+            owner = event.pool_id or DEFAULT_POOL, event.stream
+            at = bisect.bisect(anchors, (*owner, event.address))
+            near = {a[2]: a[3] for a in anchors[max(at - 1, 0) : at + 1] if a[:2] == owner}
             small = _is_small_run(event, near, settings.large_segment_size)
         else:
             small = small_maps.get(index, event.size == sizing.SMALL_SEGMENT)
@@ -118,14 +122,16 @@ def _segment_changes(
     return changes
 
 
-def _is_small_run(event: Event, near: dict[int, Home], page: int) -> bool:
-    """A run of the large pool is made of large pages, in step with that pool's other runs."""
+def _is_small_run(event: Event, near: dict[int, bool], page: int) -> bool:
+    """A run of the large pool is made of large pages, in step with that pool's other runs.
+
+    `near` has the addresses of the closest runs of the same owner, and whether they are small.
+    """
     if event.size % page:
         return True
-    own = {address: home for address, home in near.items() if home.stream == event.stream}
-    if any(not home.small and (event.address - at) % page == 0 for at, home in own.items()):
+    if any(not small and (event.address - at) % page == 0 for at, small in near.items()):
         return False
-    return bool(own) and own[min(own, key=lambda at: abs(event.address - at))].small
+    return any(small and abs(event.address - at) < _NEARBY for at, small in near.items())
 
 
 def _cut_out(ranges: "SortedDict[int, Held]", start: int, end: int) -> None:
