@@ -1,4 +1,4 @@
-"""A pytest plugin for the inner sessions: it switches the virtual GPU on before torch is imported."""
+"""The plugin of the inner sessions. It switches the virtual GPU on before torch is imported."""
 
 import gc
 import os

@@ -20,7 +20,7 @@ def name_of(operator: Any) -> str | None:
         return str(operator.name())
     if isinstance(operator, torch._ops.OpOverloadPacket):
         return str(operator._qualified_op_name)
-    if isinstance(operator, torch.library.CustomOpDef):
+    if isinstance(operator, torch._library.custom_ops.CustomOpDef):
         return operator._qualname
     return None
 
@@ -32,14 +32,14 @@ def register_in_library(name: str, register: Callable[[torch.library.Library], o
 
     def undo() -> None:
         _live.discard(library)
-        library._destroy()  # type: ignore[no-untyped-call]
+        library._destroy()
 
     return undo
 
 
 def fake_kernel(name: str) -> Callable[..., Any] | None:
     kernel = _entry(name).fake_impl.kernel
-    return None if kernel is None else kernel.func  # type: ignore[no-any-return]
+    return None if kernel is None else kernel.func
 
 
 def dispatch_rule(name: str, cls: type) -> Callable[..., Any] | None:

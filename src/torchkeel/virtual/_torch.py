@@ -152,7 +152,7 @@ def is_dispatched(name: str) -> bool:
 
 def fake_context(context: object) -> contextlib.AbstractContextManager[None]:
     """Choose what `torch.library.get_ctx` returns."""
-    return torch._library.fake_impl.set_ctx_getter(lambda: context)  # type: ignore[no-any-return]
+    return torch._library.fake_impl.set_ctx_getter(lambda: context)
 
 
 def wrap_uncompiled(model: Any) -> Any:
@@ -161,7 +161,7 @@ def wrap_uncompiled(model: Any) -> Any:
         return model
     from torch._dynamo import disable
 
-    return disable(model)  # type: ignore[no-untyped-call]
+    return disable(model)
 
 
 def attention_priority() -> list[int]:

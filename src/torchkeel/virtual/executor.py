@@ -109,11 +109,12 @@ class Executor:
                 return
             cause = "its inputs are invented" if unknowns else "it can't run on the CPU"
             self.findings.skip(operator.name, f"it has an effect and {cause}, so it was not run")
-        elif self._is_computable(call, written, unknowns):
-            if self._try_compute(call, results, real_inputs=not unknowns):
-                for tensor in written:
-                    self._mark_computed(tensor, invented=bool(unknowns))
-                return
+        elif self._is_computable(call, written, unknowns) and self._try_compute(
+            call, results, real_inputs=not unknowns
+        ):
+            for tensor in written:
+                self._mark_computed(tensor, invented=bool(unknowns))
+            return
         if written:
             invent(call, results, written, values)
 

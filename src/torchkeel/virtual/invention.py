@@ -39,8 +39,14 @@ _UNIFORM = {"any", "all", "max", "min", "amax", "amin", "isin", "copy_"}
 def invent(call: Call, results: Any, written: list[torch.Tensor], values: Values) -> None:
     """Settle the state of everything in `written`, which could not be computed."""
     family = call.operator.family
+    if not call.operator.is_builtin:  # its kernel is not ours to try on stand-ins
+        for tensor in written:
+            values.mark(tensor, BLANK)
+        return
     if family in _FILLS or family == "copy_" and is_real_valued(written[0]):  # noqa: RUF021
         values.mark(written[0], _after_fill(call, values))
+        return
+    if family == "where" and _take_one_branch(call, written[0], values):
         return
     if family == "_amp_foreach_non_finite_check_and_unscale_":
         values.mark(written.pop(), INVENTED)  # `found_inf` keeps its zero
@@ -51,7 +57,9 @@ def invent(call: Call, results: Any, written: list[torch.Tensor], values: Values
     elif discrete and len(discrete) == len(written) and _derive(call, results, written, values):
         return
     for tensor in written:
-        values.mark(tensor, BLANK)
+        # The integers that a solver returns include its error code.
+        succeeded = "linalg" in family and not is_real_valued(tensor)
+        values.mark(tensor, Unknown(False, 0) if succeeded else BLANK)
 
 
 def _after_fill(call: Call, values: Values) -> Unknown:
@@ -63,6 +71,18 @@ def _after_fill(call: Call, values: Values) -> Unknown:
     if unknown is not None and not unknown.has_bytes:
         return unknown
     return Unknown(False, host_view(source).item()) if source.numel() == 1 else BLANK
+
+
+def _take_one_branch(call: Call, result: torch.Tensor, values: Values) -> bool:
+    """A `where` that never picks its unknown side has a value. Beam search ends by one."""
+    if not values.within_budget(call.inputs, [result]):
+        return False
+    condition = values.readable(call["condition"])
+    branch = call["self"] if condition.all() else None if condition.any() else call["other"]
+    if branch is None or (isinstance(branch, torch.Tensor) and values.is_blank(branch)):
+        return False
+    _derive_in_full(call, None if call.targets else result, [result], values)
+    return True
 
 
 def _spread_positions(call: Call, indices: torch.Tensor, values: Values) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from torchkeel.virtual import _torch, cpu_kernels
 from torchkeel.virtual.findings import Findings
-from torchkeel.virtual.operators import Call, map_tensors
+from torchkeel.virtual.operators import Call, Operator, map_tensors
 
 _MAX_CACHED = 50_000
 
@@ -54,7 +54,7 @@ class Shapes:
         key = (call.operator, fake, _signature(list(call.arguments.values())))
         if key in self._cache and entry.effect.effect is None:
             return self._cache[key]
-        if fake is None and not _torch.has_kernel(call.operator.name, "Meta"):
+        if fake is None and not _runs_on_meta(call.operator):
             raise NoShapeRule(_how_to_add_a_fake(call))
         context = _UpperBounds()
         try:
@@ -90,6 +90,11 @@ class _UpperBounds:
         return max
 
     create_unbacked_symint = new_dynamic_size
+
+
+def _runs_on_meta(operator: Operator) -> bool:
+    composites = ["CompositeExplicitAutograd", "CompositeImplicitAutograd"] * operator.is_builtin
+    return any(_torch.has_kernel(operator.name, key) for key in ["Meta", *composites])
 
 
 def _to_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -30,10 +30,7 @@ def program_frames() -> list[FrameType]:
     frames = list(_walk(sys._getframe(1)))
     outermost = frames[-1].f_code.co_name
     if threading.current_thread() is not threading.main_thread() and outermost != "_bootstrap":
-        waiting = (
-            f for f in sys._current_frames().values() if f.f_code.co_name == _STARTS_BACKWARD
-        )
-        frames += _walk(next(waiting, None))
+        frames += _walk(_frame_waiting_in_backward())
     return [frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS)]
 
 
@@ -59,6 +56,15 @@ def current_lines() -> tuple[Frame, Frame]:
 
 def is_printing_a_tensor() -> bool:
     return any(frame.f_code.co_filename.endswith(_PRINTER) for frame in _walk(sys._getframe(1)))
+
+
+def _frame_waiting_in_backward() -> FrameType | None:
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # a frame that held itself would keep our tensors alive
+    for frame in others.values():
+        if frame.f_code.co_name == _STARTS_BACKWARD:
+            return frame
+    return None
 
 
 def _walk(frame: FrameType | None) -> Iterator[FrameType]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchkeel.virtual import cpu_kernels
+from torchkeel.virtual.cpu_kernels.seeds import seeded
 from torchkeel.virtual.findings import Findings
 from torchkeel.virtual.operators import Call, tensors_in
 from torchkeel.virtual.values import BLANK, INDEX_BYTES, INVENTED, Unknown, Values, is_real_valued
@@ -62,11 +63,20 @@ def _unique(call: Call, values: Values) -> Any:
 
 
 def _from_stand_ins(call: Call, values: Values) -> Any:
-    """These sizes have no bound, so they follow from the made-up counts."""
+    """These sizes have no bound, so they follow from the made-up values."""
     total = call.arguments.get("output_size")
     if total is not None:
         return torch.empty(total, dtype=call["repeats"].dtype, device="meta")
     return cpu_kernels.compute_unshaped(call, values.readable)
+
+
+def _least_squares(call: Call, values: Values) -> Any:
+    """There are residuals only if the matrix has full rank, which a random one has."""
+
+    def noise(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor, device="cpu").normal_(generator=seeded(0))
+
+    return cpu_kernels.compute_unshaped(call, noise)
 
 
 RULES: dict[str, Callable[[Call, Values], Any]] = {
@@ -76,6 +86,7 @@ RULES: dict[str, Callable[[Call, Values], Any]] = {
     "unique_dim": _unique,
     "unique_consecutive": _unique,
     "unique_dim_consecutive": _unique,
+    "linalg_lstsq": _least_squares,
     "bincount": _from_stand_ins,
     "repeat_interleave": _from_stand_ins,
 }

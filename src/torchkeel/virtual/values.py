@@ -44,7 +44,7 @@ def size_in_bytes(tensor: torch.Tensor) -> int:
 
 def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
-    return _host_view(tensor) if tensor.is_cuda else tensor  # type: ignore[no-any-return]
+    return _host_view(tensor) if tensor.is_cuda else tensor
 
 
 _host_view = torch.ops.torchkeel_virtual.host_view.default

@@ -49,6 +49,20 @@ def depthwise(input: Tensor, weight: Tensor, size: Ints, bias: Any, *geometry: I
     return _output(input, weight, *geometry, False, [0], input.size(1)).contiguous()
 
 
+@results_of("_slow_conv2d_forward", "slow_conv_dilated2d", "slow_conv_dilated3d")
+def without_cudnn(input: Tensor, weight: Tensor, size: Ints, bias: Any, *geometry: Ints) -> Tensor:
+    """cuda/ConvolutionMM2d.cu and cuda/NaiveDilatedConvolution.cu"""
+    stride, padding, dilation = (*geometry, [1])[:3]
+    return _output(input, weight, stride, padding, dilation, False, [0], 1).contiguous()
+
+
+@results_of("slow_conv_transpose3d")
+def transpose_without_cudnn(input: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    """cuda/NaiveConvolutionTranspose3d.cu"""
+    *_, stride, padding, output_padding, dilation = options
+    return _output(input, weight, stride, padding, dilation, True, output_padding, 1).contiguous()
+
+
 @results_of("convolution_backward")
 def backward(grad: Tensor, input: Tensor, weight: Tensor, *options: Any) -> Any:
     """convolution_backward, in Convolution.cpp"""

@@ -73,6 +73,12 @@ def softmax_backward(grad: Tensor, output: Tensor, *_: Any, **_options: Any) -> 
     yield contiguous_copy(output)
 
 
+@scratch_of("mse_loss.out", "smooth_l1_loss.out")
+def elementwise_loss(self: Tensor, target: Tensor, reduction: int, *_: Any, **_out: Any) -> Needs:
+    """Loss.cpp: the loss of each element is stored before it is reduced."""
+    yield max(nbytes(self), nbytes(target)) if reduction else 0
+
+
 @scratch_of("cumsum.out", "cumprod.out")
 def scan(self: Tensor, dim: int, *, out: Tensor, **_options: Any) -> Needs:
     """impl_func_cum_ops, in ReduceOps.cpp, and scan_dim, in cuda/ScanUtils.cuh."""

@@ -19,11 +19,12 @@ from torchkeel.ops.rules.common import (
 _MAX_SORTED_IN_PLACE = 4096
 _MAX_UNSORTED_EMBEDDING_INDICES = 3072
 _ROWS_PER_THREAD = 10
+_SORTED_BY_ONE_BLOCK = 256 * 9  # threads, and 8-byte items for each
 
 
 def _radix_sort(count: int, key_size: int) -> int:
     """CUB's temporary storage is a second copy of the keys and values, and small histograms."""
-    return count * (key_size + LONG)
+    return count * (key_size + LONG) if count > _SORTED_BY_ONE_BLOCK else 1
 
 
 @scratch_of("sort.values_stable")
@@ -61,7 +62,7 @@ def topk(
 
 @scratch_of("multinomial", "multinomial.out")
 def multinomial(self: Tensor, count: int, replacement: bool, **_options: Any) -> Needs:
-    """multinomial_out, in Distributions.cpp: exponential noise, or else a normalised running sum."""
+    """multinomial_out, in Distributions.cpp: exponential noise, or a normalised running sum."""
     yield nbytes(self)
     if replacement and count > 1:
         yield from (nbytes(self), nbytes(self))
@@ -93,6 +94,6 @@ def index_put(
     if any(index.element_size() == 1 for index in given):  # a mask selects as many as are written
         count = len(values) if values.dim() else 1
     else:
-        count = math.prod(torch.broadcast_shapes(*(index.shape for index in given)))  # type: ignore[no-untyped-call]
+        count = math.prod(torch.broadcast_shapes(*(index.shape for index in given)))
     yield from (contiguous_copy(self), count * LONG, contiguous_copy(values))
     yield from (count * LONG, count * LONG, count * LONG, _radix_sort(count, LONG))

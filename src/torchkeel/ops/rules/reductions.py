@@ -55,7 +55,7 @@ def staging(tensor: Tensor, dims: Dims, partial_size: int, item_size: int | None
 
 
 def _coalesced_axes(tensor: Tensor, dims: Dims, item_size: int) -> list[list[list[int]]]:
-    """The reduced and the kept axes as [stride, size], fastest first, as TensorIterator has them."""
+    """The reduced and the kept axes, each as [stride, size], merged and with the fastest first."""
     chosen = [dims] if isinstance(dims, int) else dims or range(tensor.dim())
     reduced = {dim % tensor.dim() for dim in chosen}
     groups: list[list[list[int]]] = [[], []]

@@ -28,11 +28,16 @@ def exists(operator: Operator) -> bool:
 
 def compute(call: Call, results: Any, view: View = host_view) -> None:
     """Fill `results`, and whatever else the call writes."""
-    _store(results, compute_unshaped(call, view))
+    _store(results, _run(call, view))
 
 
 def compute_unshaped(call: Call, view: View = host_view) -> Any:
-    """Run the call and return its results as CPU tensors."""
+    """Run a call whose shapes are not known, and return its results as new CPU tensors."""
+    outputs = {id(call[name]) for name in call.operator.out_arguments}
+    return _run(call, lambda t: t.new_empty(0, device="cpu") if id(t) in outputs else view(t))
+
+
+def _run(call: Call, view: View) -> Any:
     operator = call.operator
     kernel = _STAND_INS.get(operator.name, operator.op)
     if "generator" in call.arguments and operator.is_builtin:
@@ -70,8 +75,10 @@ def _store(result: Any, computed: Any) -> None:
         for each, value in zip(result, computed, strict=False):
             _store(each, value)
     elif isinstance(result, torch.Tensor) and result.numel():
-        # The CPU leaves out some results that only a CUDA backward kernel would read.
-        if computed is None or not computed.numel():
-            host_view(result).zero_()
+        view = host_view(result)
+        if computed is None or computed.numel() < result.numel():
+            view.zero_()  # the CPU leaves out what only a CUDA backward kernel would read
+        elif computed.shape == result.shape:
+            view.copy_(computed)
         else:
-            host_view(result).copy_(computed.reshape(result.shape))
+            view.copy_(computed.flatten()[: result.numel()].view(result.shape))

@@ -17,8 +17,8 @@ def gradients(
     """The gradient of each input, given those of the first results of `forward(*inputs)`."""
     with _torch.with_autograd():
         leaves = [None if tensor is None else tensor.detach().requires_grad_() for tensor in inputs]
-        pairs = [pair for pair in zip(forward(*leaves), grads, strict=False) if pair[1] is not None]
-        total = torch.stack([(result * grad).sum() for result, grad in pairs]).sum()
+        pairs = zip(forward(*leaves), grads, strict=False)
+        total = torch.stack([(out * grad).sum() for out, grad in pairs if grad is not None]).sum()
         found = iter(
             torch.autograd.grad(total, [t for t in leaves if t is not None], allow_unused=True)
         )

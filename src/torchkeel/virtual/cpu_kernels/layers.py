@@ -71,7 +71,7 @@ def _softmax(op: Any) -> Callable[..., Any]:
 def _softmax_backward(op: Any) -> Callable[..., Any]:
     def kernel(grad: Tensor, output: Tensor, dim: int, input_dtype: Any, **out: Tensor) -> Any:
         (target,) = out.values()
-        return target.copy_(op(grad, output, dim, grad.dtype))
+        return target.copy_(op(grad.to(output.dtype), output, dim, output.dtype))
 
     return kernel
 
@@ -82,6 +82,16 @@ def _product_in(op: Any) -> Callable[..., Any]:
         return op(*(tensor.float() for tensor in tensors), **options)
 
     return kernel
+
+
+def _into_out(op: Any) -> Callable[..., Any]:
+    """The `out` overloads of these losses would grow their scalar to the size of the input."""
+    return lambda *args, out: out.copy_(op(*args))
+
+
+def _without_bags(op: Any, position: int) -> Callable[..., Any]:
+    """The CPU's forward pass may not say which bag an index is in, so have it found again."""
+    return lambda *args: op(*args[:position], args[position][:0], *args[position + 1 :])
 
 
 def histc(input: Tensor, *options: Any) -> Tensor:
@@ -107,5 +117,15 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "aten::bmm.dtype": _product_in(torch.bmm),
     "aten::addmm.dtype": _product_in(torch.addmm),
     "aten::baddbmm.dtype": _product_in(torch.baddbmm),
+    "aten::mse_loss.out": _into_out(aten.mse_loss),
+    "aten::smooth_l1_loss.out": _into_out(aten.smooth_l1_loss),
+    "aten::_embedding_bag_backward": _without_bags(aten._embedding_bag_backward, 3),
+    "aten::_embedding_bag_per_sample_weights_backward": _without_bags(
+        aten._embedding_bag_per_sample_weights_backward, 4
+    ),
+    "aten::cudnn_grid_sampler": lambda input, grid: aten.grid_sampler_2d(input, grid, 0, 0, True),
+    "aten::cudnn_grid_sampler_backward": lambda input, grid, grad: aten.grid_sampler_2d_backward(
+        grad, input, grid, 0, 0, True, [True, True]
+    ),
     "aten::histc": histc,
 }

@@ -179,10 +179,12 @@ def _pool_bindings(on_device: Callable[..., Callable[..., Any]]) -> dict[str, ob
         def __init__(
             self, _allocator: None, _by_user: bool, use_on_oom: bool = False, no_split: bool = False
         ) -> None:
-            self.id, self._device = (0, next(numbers)), bridge.current_device()
-            self._pair = acquire(
-                self._device, self.id, {"use_on_oom": use_on_oom, "no_split": no_split}
-            )
+            flags = {"use_on_oom": use_on_oom, "no_split": no_split}
+            self._pair = acquire(bridge.current_device(), (0, next(numbers)), flags)
+
+        @property
+        def id(self) -> Any:
+            return self._pair.id
 
         def use_count(self) -> int:
             return int(self._pair.users)

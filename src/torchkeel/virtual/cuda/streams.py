@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import torch
@@ -35,9 +36,27 @@ class StreamBase(torch.Stream):
 
 
 class EventBase(torch.Event):
+    """It keeps its own time, since `torch.Event.elapsed_time` refuses a subclass."""
+
+    _timed: bool
+    _recorded_at: float | None = None
+
     def __new__(cls, enable_timing: bool = False, **_flags: bool) -> EventBase:
-        arguments: dict[str, Any] = {"device": "cuda", "enable_timing": enable_timing}
-        return super().__new__(cls, **arguments)
+        arguments: dict[str, Any] = {"device": "cuda"}
+        event = super().__new__(cls, **arguments)
+        event._timed = enable_timing
+        return event
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, other: Any) -> float:
+        if not (self._timed and other._timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._recorded_at is None or other._recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * float(other._recorded_at - self._recorded_at)
 
     @property
     def cuda_event(self) -> int:
@@ -54,7 +73,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
     def checked(device: int) -> int:
         if device >= gpu.device_count:
             raise torch.AcceleratorError("CUDA error: invalid device ordinal")
-        return bridge.current_device() if device < 0 else device  # type: ignore[no-any-return]
+        return bridge.current_device() if device < 0 else device
 
     def current_stream(device: int) -> int:
         return bridge.current_stream(checked(device))  # type: ignore[no-any-return]

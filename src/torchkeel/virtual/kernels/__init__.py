@@ -1,6 +1,7 @@
 """Gives every operator a CUDA kernel, the same on a CPU wheel and on a CUDA wheel."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,8 @@ _DEVICE_AGNOSTIC = {
         *("_ctc_loss.Tensor", "_ctc_loss_backward.Tensor"),
     )
 }
+# PyTorch would copy a lazily conjugated tensor before handing it to these operators of the bridge.
+_SEE_RAW_TENSORS = ("host_view", "is_invented", "mark_invented")
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized")
 _CONSTRUCTORS = ("aten::empty", "aten::_empty", "aten::_sparse_coo_tensor_with")
 
@@ -63,6 +66,8 @@ def install(gpu: VirtualGpu) -> None:
     _refuse_other_layouts(aten, gpu)
     own = _library("torchkeel_virtual")
     own.impl("allocate", functools.partial(_allocate, gpu), "CUDA")
+    for name, key in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
+        own.impl(name, torch.library.fallthrough_kernel, key)
     if not gpu.compute_values:
         host.install(own, values, gpu.findings)
     custom.install(executor, _guarded)

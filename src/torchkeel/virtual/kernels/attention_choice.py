@@ -57,7 +57,7 @@ def _choose(
     names = {_FLASH: "flash", _EFFICIENT: "efficient", _CUDNN: "cudnn"}
     _prefer_cudnn_once()
     for backend in _torch.attention_priority():
-        if backend == _MATH and torch.backends.cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
+        if backend == _MATH and torch.backends.cuda.math_sdp_enabled():
             return backend
         if backend in names and can_use(names[backend], request):
             return backend

@@ -42,8 +42,11 @@ def kernels(executor: Executor) -> dict[str, Callable[..., Any]]:
         "aten::equal": _equal,
         "aten::set_": _set_to_nothing,
         "aten::_efficientzerotensor": torch.zeros,
-        "aten::_use_cudnn_ctc_loss": lambda *_: False,
-        "aten::_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+        **{
+            f"aten::_use_{library}_ctc_loss{overload}": lambda *_: False
+            for library in ("cudnn", "miopen")
+            for overload in ("", ".Tensor")
+        },
     }
 
 
@@ -71,4 +74,4 @@ def _equal(self: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _set_to_nothing(self: torch.Tensor) -> torch.Tensor:
-    return self.set_(self.new_empty(0))
+    return self.set_(self.new_empty(0).untyped_storage())

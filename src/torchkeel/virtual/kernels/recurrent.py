@@ -49,7 +49,7 @@ def _layer(name: str, mode: RNNMode, input: Tensor, *args: Any) -> tuple[Tensor,
         dtype = torch.get_autocast_dtype("cuda")
         input, states, weights = input.to(dtype), _cast(states, dtype), _cast(weights, dtype)
 
-    hx, cx = (*states, None)[:2]
+    hx, cx = states[0], states[1] if mode is RNNMode.lstm else None
     hidden = states[-1].size(-1)
     projected = hx.size(-1) if hx.size(-1) != hidden else 0
     is_flat = len({_torch.storage_address(weight) for weight in weights}) == 1
