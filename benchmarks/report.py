@@ -1,7 +1,8 @@
 """Times `torchkeel report` on a long trace, and the page that it writes.
 
-The trace has the shape of a GPU's: each event has a list of its own, of 64 frames, as PyTorch
-writes when it records C++ stacks. The target for two million events is 30 s and 2 GiB.
+The trace has the shape of a GPU's: each allocation and free has a list of its own, of 64 frames, as
+PyTorch writes when it records C++ stacks.
+The target for two million events is 30 s and 2 GiB.
 
     python benchmarks/report.py [--events N] [--keep FOLDER]
 """
@@ -45,6 +46,7 @@ class Trace:
         self.free_lists[block[1]].append(block[0])
         self._record("free_requested", *block, where)
         self._record("free_completed", *block, where)
+        self.events[-1]["frames"] = self.events[-2]["frames"]
 
     def snapshot(self):
         free = set(itertools.chain.from_iterable(self.free_lists.values()))

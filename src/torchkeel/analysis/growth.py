@@ -28,7 +28,7 @@ class Leak(NamedTuple):
     kind: Kind
     bytes_per_step: int
     total_bytes: int
-    total_blocks: int  # none when a block is replaced by a larger one each step
+    adds_blocks: bool  # false when a block is replaced by a larger one each step
 
 
 class Growth(NamedTuple):
@@ -105,8 +105,8 @@ class _Line:
 
     def as_leak(self, steps: int) -> Leak:
         [((origin, kind), _)] = self.by_stack.most_common(1)
-        total, blocks = self.bytes.total(), max(self.blocks.total(), 0)
-        return Leak(origin.site, origin.through, kind, total // (steps - 1), total, blocks)
+        total, adds_blocks = self.bytes.total(), 2 * self.blocks.total() >= len(+self.bytes)
+        return Leak(origin.site, origin.through, kind, total // (steps - 1), total, adds_blocks)
 
 
 def _turns_of_a_loop(lifetimes: Lifetimes) -> list[int]:

@@ -81,17 +81,17 @@ def _kind(
 def _label_unfinished(lifetimes: Lifetimes, phases: Phases) -> None:
     """The trace may stop in the middle of a phase. Its survivors follow their precedents."""
     start = phases.starts[-1]
-    survivors: dict[tuple[Origin, int], list[Allocation]] = defaultdict(list)
+    survivors: dict[tuple[int, int], list[Allocation]] = defaultdict(list)
     for each in reversed(lifetimes.allocations):
         if each.born < start:
             break
         if each.died == lifetimes.never and each.origin.phase:
-            survivors[each.origin, each.requested].append(each)
+            survivors[id(each.frames), each.requested].append(each)
     if not survivors:
         return
-    precedents: dict[tuple[Origin, int], set[Kind]] = defaultdict(set)
+    precedents: dict[tuple[int, int], set[Kind]] = defaultdict(set)
     for each in lifetimes.allocations:
-        if each.born < start and (key := (each.origin, each.requested)) in survivors:
+        if each.born < start and (key := (id(each.frames), each.requested)) in survivors:
             precedents[key].add(each.kind)
     for key, kinds in precedents.items():
         if kinds == {Kind.TEMPORARIES}:

@@ -136,9 +136,10 @@ def _rewind_reservations(
     held: SortedDict[int, Reservation] = SortedDict(
         (s.address, Reservation(s.address, s.total_size, 0, never, s.stream, s.is_expandable))
         for s in segments
+        if s.total_size
     )
     done: list[Reservation] = []
-    changes = [(tick, event) for tick, event in enumerate(trace, 1) if event.action in _RESERVING]
+    changes = [(tick, e) for tick, e in enumerate(trace, 1) if e.action in _RESERVING and e.size]
     for tick, event in reversed(changes):
         is_expandable = event.action in ("segment_map", "segment_unmap")
         whole = Reservation(event.address, event.size, 0, never, event.stream, is_expandable)

@@ -98,7 +98,8 @@ def _segments_at(tick: int, reservations: list[Reservation]) -> list[tuple[int, 
     """Start, end and expandability, with neighbouring pages joined."""
     segments: list[tuple[int, int, bool]] = []
     for each in reservations:
-        if each.born <= tick < each.died:
+        overlaps = segments and each.address < segments[-1][1]  # only in a damaged snapshot
+        if each.born <= tick < each.died and not overlaps:
             joins = each.is_expandable and segments and segments[-1][1:] == (each.address, True)
             start = segments.pop()[0] if joins else each.address
             segments.append((start, each.address + each.size, each.is_expandable))

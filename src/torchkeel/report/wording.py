@@ -185,7 +185,7 @@ def _growth(device: DeviceAnalysis) -> Finding:
         return Finding("fine", "No leak", f"No line keeps growing. {trend}")
     others = f"; and {count(len(leaks) - 3, 'other line')}" if leaks[3:] else ""
     text = f"{'; '.join(map(_leak, leaks[:3]))}{others}. {trend}"
-    if any(leak.kind is Kind.ACTIVATIONS and leak.total_blocks for leak in leaks):
+    if any(leak.kind is Kind.ACTIVATIONS and leak.adds_blocks for leak in leaks):
         text += " Look for outputs that are stored, or a loss that is kept without .item()."
     is_slight = growth.bytes_per_step * _LONG_RUN_STEPS < device.peak_allocated_bytes
     title = f"Memory grows by {size(growth.bytes_per_step)} a step"
@@ -194,7 +194,7 @@ def _growth(device: DeviceAnalysis) -> Finding:
 
 def _leak(leak: Leak) -> str:
     through = f" (through {place(leak.through)})" if leak.through else ""
-    how = "" if leak.total_blocks else ", in larger blocks rather than more"
+    how = "" if leak.adds_blocks else ", in larger blocks rather than more"
     return f"{place(leak.site)}{through} holds {size(leak.bytes_per_step)} more each step{how}"
 
 

@@ -5,6 +5,7 @@ the address, the size, the stream and the time. The unpickler interprets each su
 After that it is enough to recognise the bytes and decode those numbers.
 """
 
+import pickle
 import re
 from collections.abc import Callable
 from operator import itemgetter
@@ -27,7 +28,7 @@ _NUMBER = (
 _FIELD = rb"(%b(?:|%b|%b))%b" % (_REFERENCE, _REFERENCE * 2, _REFERENCE * 4, _NUMBER)
 # From just after EMPTY_DICT: MEMOIZE, MARK, and the items up to the third or fourth number.
 _EVENT_START = re.compile(rb"\x94\(%b(?:%b|)" % (_FIELD * 3, _FIELD), re.DOTALL)
-_LONG1 = 0x8A
+_LONG1, _LONG_BINGET = pickle.LONG1[0], pickle.LONG_BINGET[0]
 _FIELD_OF_KEY = {"addr": "address", "size": "size", "stream": "stream", "time_us": "time_us"}
 
 
@@ -78,7 +79,14 @@ class EventShapes:
             if not end:
                 break
             key1, code1, key2, code2, key3, code3, key4, code4 = start.groups()
-            key = key1, key2, key3, key4, buffer[rest:end]
+            stop, frames = end, None
+            if buffer[end - 6] == _LONG_BINGET:
+                # A completed free ends by referring to its request's list of frames. The index
+                # is new every time, but what it leads to isn't.
+                index = from_bytes(buffer[end - 5 : end - 1], "little")
+                if index < len(memo) and type(memo[index]) is list:
+                    stop, frames = end - 5, id(memo[index])
+            key = key1, key2, key3, key4, buffer[rest:stop], frames
             # The last number is usually the time, which isn't worth remembering.
             is_long = code4 and code4[0] == _LONG1
             last = from_bytes(code4[2:], "little") if is_long else number[code4]

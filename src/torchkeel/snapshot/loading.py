@@ -139,7 +139,9 @@ def _read_json(content: _Content, parser: Parser) -> object:
         raise InputError("the JSON is nested too deeply to be a snapshot") from None
     except json.JSONDecodeError as error:
         # The parser stops at the start of the token that was cut short.
-        if error.msg.startswith("Unterminated") or re.fullmatch(r"[\w.+-]*\s*", text[error.pos :]):
+        if error.msg.startswith("Unterminated") or re.fullmatch(
+            r"[\w.+\ufffd-]*\s*", text[error.pos :]
+        ):
             raise EOFError from None
         raise InputError(f"the JSON is damaged at line {error.lineno}: {error.msg}") from None
     except ValueError:

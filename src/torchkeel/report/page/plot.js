@@ -139,8 +139,9 @@ class Plot {
     const label = `limit ${formatSize(limit)}`;
     if (limit > this.ceiling)
       return this.#text("problem", `\u2191 ${label}`, MARGIN.left + 4, MARGIN.top, "left");
-    this.#line("problem", MARGIN.left, this.y(limit), this.right, this.y(limit), [6, 4]);
-    this.#text("problem", label, MARGIN.left + 4, this.y(limit) - 9, "left");
+    const y = Math.round(this.y(limit)) + 0.5;
+    this.#line("problem", MARGIN.left, y, this.right, y, [6, 4]);
+    this.#text("problem", label, MARGIN.left + 4, y - 9, "left");
   }
 
   #marks() {

@@ -140,8 +140,8 @@ class Trace {
   segmentsAt({ tick, blocks, awaiting }) {
     const segments = [];
     for (const [start, bytes, born, died, stream, isExpandable] of this.device.reservations) {
-      if (tick < born || tick >= died) continue;
       const last = segments.at(-1);
+      if (tick < born || tick >= died || start < last?.end) continue;
       if (isExpandable && last?.isExpandable && last.end === start) last.end += bytes;
       else segments.push({ start, end: start + bytes, stream, isExpandable });
     }

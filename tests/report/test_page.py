@@ -1,0 +1,232 @@
+"""The HTML report, in Chromium, with the network off."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import Error, expect, sync_playwright
+
+from mock_snapshot import FORWARD, MIB, RECORDED, TORCH, Gpu, stack
+from torchkeel.analysis.devices import analyse
+from torchkeel.base.sizes import format_size
+from torchkeel.report.html import write_html
+from torchkeel.snapshot.loading import load
+from torchkeel.snapshot.model import Recording, Snapshot
+from torchkeel.snapshot.parsing import from_dict
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        try:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        except Error:
+            pytest.skip("no Chromium: put it on PATH, or run `playwright install chromium`")
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens the report of some snapshots. An error or a request by the page fails the test."""
+    path, faults = tmp_path / "report.html", []
+    page = browser.new_page(offline=True, viewport={"width": 1300, "height": 700})
+    page.on("pageerror", faults.append)
+    page.on("request", lambda request: request.url == path.as_uri() or faults.append(request.url))
+
+    def show(*snapshots):
+        write_html(snapshots, path)
+        page.goto(path.as_uri())
+        page.wait_for_selector("body[data-ready]")
+        return page
+
+    yield show
+    page.close()
+    assert faults == []
+
+
+def trained(**options):
+    return Gpu().build_model().train(4, **options).snapshot()
+
+
+def column(page, number):
+    return page.locator(f"#holders tbody td:nth-child({number})").all_inner_texts()
+
+
+def pixels(page, canvas, colour):
+    """How many of a canvas's pixels have one of the page's colours."""
+    count = """(canvas, name) => {
+        const hex = getComputedStyle(canvas).getPropertyValue(`--${name}`).slice(1);
+        const colour = parseInt(hex, 16);
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        const isColour = (i) => (data[i] << 16 | data[i + 1] << 8 | data[i + 2]) === colour;
+        return data.filter((_, i) => i % 4 === 0 && isColour(i)).length;
+    }"""
+    return page.locator(canvas).evaluate(count, colour)
+
+
+def test_the_answer_comes_first(show):
+    page = show(trained(leak=0.5))
+    expect(page.locator("#peak-size")).to_have_text("150 MiB")
+    expect(page.locator("#peak-when")).to_contain_text("in backward of step 4")
+    expect(page.locator("#peak-kinds")).to_contain_text("activations40.0 MiB27%")
+    expect(page.locator("#peak-lines button").first).to_have_text("train.py:3 main56.0 MiB37%")
+    expect(page.locator("#findings article").first).to_contain_text("train.py:9 in main holds 512")
+
+
+def test_the_timeline_is_drawn_and_zooms(show):
+    snapshot = trained()
+    snapshot.recording = Recording("cuda", limit_bytes=300 * MIB)
+    page, whole = show(snapshot), f"0-{len(snapshot.traces[0])}"
+    timeline = page.locator("#timeline")
+    assert pixels(page, "#timeline", "activations") > 5000
+    assert pixels(page, "#timeline", "problem") > 100  # the limit
+    expect(timeline).to_have_attribute("data-view", whole)
+
+    timeline.scroll_into_view_if_needed()
+    left, right = ({"x": x, "y": 100} for x in (400, 700))
+    timeline.drag_to(timeline, source_position=left, target_position=right)
+    first, last = map(int, timeline.get_attribute("data-view").split("-"))
+    assert (last - first) / len(snapshot.traces[0]) == pytest.approx(300 / 1126, abs=0.02)
+    page.click("#zoom-reset")
+    expect(timeline).to_have_attribute("data-view", whole)
+    page.click("#zoom-in")
+    expect(timeline).not_to_have_attribute("data-view", whole)
+    page.click("#timeline-axis >> text=Time")
+    timeline.hover()
+    expect(page.locator("#tooltip")).to_contain_text("parameters26.0 MiB")
+
+
+def test_a_peak_of_one_event_survives_in_a_long_timeline(show):
+    gpu = Gpu()
+    for number in range(3000):
+        gpu.free(gpu.allocate(500 if number == 1234 else 12, FORWARD), FORWARD)
+    page = show(gpu.snapshot())
+    page.click("#moment-choice >> text=End")
+    assert pixels(page, "#timeline", "temporaries") > 200
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        trained,
+        lambda: load(RECORDED),
+        lambda: Gpu(settings="expandable_segments:True").build_model().train(2).snapshot(),
+    ],
+    ids=["segments", "cpu", "expandable"],
+)
+def test_any_moment_can_be_shown_and_agrees_with_the_analysis(show, make):
+    snapshot = make()
+    page, [device] = show(snapshot), analyse(snapshot)
+    for x in (300, 1000):
+        page.click("#timeline", position={"x": x, "y": 100})
+        page.keyboard.press("ArrowLeft")
+        text = page.inner_text("#moment-text")
+        moment = device.moment_at(int(text.rpartition("event ")[2].replace(",", "")))
+        sizes = map(format_size, (moment.allocated_bytes, moment.reserved_bytes))
+        assert text.startswith("{} allocated of {} reserved".format(*sizes))
+        assert column(page, 5) == [format_size(holder.bytes) for holder in moment.holders]
+        for state, size in zip(("cached", "fragmented"), moment.spare, strict=False):
+            shown = page.locator(f"[data-state={state}]").all_inner_texts()
+            assert shown == [format_size(size)] * bool(size)
+
+
+def test_the_flame_graph_folds_pytorch_away_and_zooms(show):
+    page = show(trained())
+    flame = page.locator("#flame")
+    box = flame.get_by_label("model.py:7 forward, 40.0 MiB")
+    width = flame.bounding_box()["width"]
+    assert box.bounding_box()["width"] == pytest.approx(width * 40 / 148, abs=2)
+    expect(flame).not_to_contain_text("_call_impl")
+    page.click("text=With PyTorch")
+    expect(flame).to_contain_text("_call_impl")
+    box.click()
+    assert box.bounding_box()["width"] == pytest.approx(width, abs=2)
+
+
+def test_the_table_sorts_filters_and_opens(show):
+    page = show(trained())
+    assert column(page, 5) == ["56.0 MiB", "40.0 MiB", "26.0 MiB", "26.0 MiB"]
+    page.click("th >> text=Held")
+    assert column(page, 5) == ["26.0 MiB", "26.0 MiB", "40.0 MiB", "56.0 MiB"]
+    page.click("th >> text=Line")
+    assert column(page, 1) == ["model.py:7 forward", *(f"train.py:{n} main" for n in (1, 3, 4))]
+    page.click("#table-rows >> text=Blocks")
+    page.fill("#filter", "Parameters")
+    assert sorted(column(page, 5)) == ["12.0 MiB", "14.0 MiB"]
+    page.click("#holders tbody tr")
+    expect(page.locator(".stack li")).to_have_text(
+        ["train.py:1 in main", f"{TORCH}/nn/modules/linear.py:106 in __init__"]
+    )
+    page.click("text=Follow this line")
+    expect(page.locator("#timeline-legend")).to_contain_text("train.py:1 main")
+
+
+def test_the_map_shows_why_memory_ran_out(show):
+    gpu = Gpu(total=100)
+    gpu.free(gpu.allocate(60))
+    gpu.allocate(12, FORWARD)
+    gpu.allocate(50)
+    page = show(gpu.snapshot())
+    expect(page.locator(".problem h3")).to_contain_text("Out of memory: fragmentation")
+    page.click("#moment-choice >> text=Out of memory")
+    expect(page.locator("[data-state=fragmented]")).to_have_text("48.0 MiB")
+    size = page.locator("#segments").bounding_box()
+    painted = pixels(page, "#segments", "activations") / (size["width"] * size["height"])
+    assert painted == pytest.approx(12 / 60 * 22 / 28, abs=0.01)  # rows fill 22 pixels of 28
+    page.hover("#segments", position={"x": 20, "y": 10})
+    expect(page.locator("#tooltip")).to_contain_text("model.py:7 forward")
+
+
+def test_a_rank_can_be_chosen_and_the_fullest_comes_first(show):
+    ranks = [trained(leak=leak) for leak in (0, 20, 0.5)]
+    for rank, snapshot in enumerate(ranks):
+        snapshot.recording = Recording("cuda", rank=rank)
+    page = show(*ranks)
+    expect(page.locator("#peak-size")).to_have_text("228 MiB")
+    page.select_option("#device", label="rank 0, cuda:0")
+    expect(page.locator("#peak-size")).to_have_text("148 MiB")
+    page.click("#devices >> text=rank 2")
+    expect(page.locator("#peak-size")).to_have_text("150 MiB")
+
+
+def test_a_peak_that_has_left_the_trace(show):
+    snapshot = load(RECORDED)
+    [whole] = analyse(snapshot)
+    del snapshot.traces[0][:-30]
+    page = show(snapshot)
+    assert column(page, 5) == [format_size(holder.bytes) for holder in whole.peak.holders]
+    expect(page.locator("#moment-text")).to_contain_text("before the oldest event")
+    page.click("#moment-choice >> text=End")
+    expect(page.locator("#moment-text")).to_contain_text(format_size(whole.end.allocated_bytes))
+
+
+def test_snapshots_with_little_in_them(show):
+    page = show(from_dict(Gpu().build_model().data()["segments"]))
+    expect(page.locator("#peak-size")).to_have_text("26.0 MiB")
+    expect(page.locator("#timeline")).to_be_hidden()
+    expect(show(Snapshot()).locator("#peak-lines")).to_have_text("Nothing was allocated.")
+
+
+def test_names_stay_text(show):
+    name = (
+        "</script></noscript></title><script>document.body.id='run'</script><img src=x>$data\udc80"
+    )
+    gpu = Gpu()
+    for _ in range(4):
+        gpu.allocate(12, stack(f"<b>.py:1:{name}"))
+    snapshot = gpu.snapshot()
+    snapshot.source, snapshot.recording = "<img src=x>", Recording("cuda", device_name=name)
+    page = show(snapshot, snapshot)
+    page.click("#holders tbody tr")
+    for part in ("#peak-lines", "#findings", "#flame", ".stack", "#devices"):
+        expect(page.locator(part)).to_contain_text(name.replace("\udc80", "\\udc80"))
+    assert page.locator("img, #run").count() == 0
+    assert page.title() == "<img src=x>: memory report"
+
+
+def test_the_answer_shows_without_scripts(browser, tmp_path):
+    write_html([trained()], tmp_path / "report.html")
+    with browser.new_context(java_script_enabled=False, offline=True) as context:
+        page = context.new_page()
+        page.goto((tmp_path / "report.html").as_uri())
+        assert "40.0 MiB  model.py:7 in forward" in page.locator("pre").text_content()
