@@ -19,20 +19,19 @@ Refusal Budget::admit(std::size_t reserved, std::size_t growth, Effort effort, b
     unchecked_allowance_ -= growth;
     return Refusal::none;
   }
-  if (!host_is_short(growth)) return Refusal::none;
+  const auto available = host_.memory.available();
+  if (!available || !host_is_short(*available, growth)) return Refusal::none;
   if (effort == Effort::normal || host_.enforced) return Refusal::host;
   // The kernel's own check deals with more than the machine has, and that error says enough.
   if (growth <= host_.memory.total || !host_.memory.cgroups.empty()) warn_once();
   return Refusal::none;
 }
 
-bool Budget::host_is_short(std::size_t growth) {
-  const auto available = host_.memory.available();
-  if (!available) return false;
-  last_available_ = *available;
+bool Budget::host_is_short(std::size_t available, std::size_t growth) {
+  last_available_ = available;
   const std::size_t needed = growth + host_margin();
-  unchecked_allowance_ = std::min(*available - std::min(*available, needed), kMaxUncheckedGrowth);
-  return *available < needed;
+  unchecked_allowance_ = std::min(available - std::min(available, needed), kMaxUncheckedGrowth);
+  return available < needed;
 }
 
 void Budget::warn_once() {

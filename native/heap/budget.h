@@ -27,7 +27,7 @@ class Budget {
   bool exceeded_by(std::size_t reserved) const { return limit.bytes && reserved > *limit.bytes; }
 
   // Whether the host would be left with less than its margin after `growth`.
-  bool host_is_short(std::size_t growth);
+  bool host_is_short(std::size_t available, std::size_t growth);
   void warn_once();
 
   // The room that we leave for everything but tensors.

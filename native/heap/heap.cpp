@@ -88,7 +88,7 @@ void* Heap::allocate_or_fail(std::size_t requested, StackId stack) {
   Grant grant = allocate_paused(requested, stack, Effort::frugal);
   if (!may_fail && (grant.refusal == Refusal::limit || grant.refusal == Refusal::host)) {
     grant = allocate_paused(requested, stack, Effort::overshoot);
-    if (grant) overshot_request_ = requested;
+    overshot_request_ = requested;
   }
   if (grant.refusal == Refusal::system) {
     release_what_we_can([&] { arena().release_address_space(); });
@@ -96,7 +96,9 @@ void* Heap::allocate_or_fail(std::size_t requested, StackId stack) {
   }
   if (grant) return reinterpret_cast<void*>(grant.address);
   release_what_we_can([&] { arena().release_address_space(); });  // what the attempt reserved
-  fail(grant.refusal, requested, stack);
+  if (may_fail) fail(grant.refusal, requested, stack);
+  overshot_request_ = requested;
+  return nullptr;
 }
 
 Grant Heap::allocate_paused(std::size_t requested, StackId stack, Effort effort) {
@@ -215,10 +217,19 @@ std::size_t Heap::hole_bytes() {
   return reserved - std::min(reserved, current(kAllocatedBytes) + arena().idle_bytes());
 }
 
+std::optional<std::size_t> Heap::host_available_if_caching() {
+  std::unique_lock lock(arena_mutex_);
+  if (arena().idle_bytes() == 0) return std::nullopt;
+  const HostMemory host = budget_.host().memory;
+  lock.unlock();  // a cgroup's files can take milliseconds to read
+  return host.available();
+}
+
 void Heap::tidy() {
+  const auto available = host_available_if_caching();
   const std::lock_guard pause(everything_);
   // Memory outside the heap can grow while we don't.
-  if (arena().idle_bytes() > 0 && budget_.host_is_short(0)) {
+  if (available && budget_.host_is_short(*available, 0)) {
     release_cache();
     budget_.warn_once();
   }

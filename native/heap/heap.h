@@ -47,7 +47,8 @@ class Heap final : private Accounts {
   // Where `may_fail` says no, an allocation passes the budget, and the next that may fail does.
   Heap(System& system, std::size_t shards, bool (*may_fail)() = [] { return true; });
 
-  // Aligned to kAlignment. `requested` is at least 1. Throws Shortage.
+  // Aligned to kAlignment. `requested` is at least 1. Throws Shortage; or, where it may not
+  // fail and even an overshoot is refused, returns null.
   void* allocate(std::size_t requested);
   // False if `pointer` isn't a live block of ours.
   bool free(void* pointer) noexcept;
@@ -108,6 +109,7 @@ class Heap final : private Accounts {
   void release_cache();
   void release_holes();
   std::size_t hole_bytes();
+  std::optional<std::size_t> host_available_if_caching();
   std::vector<Allocation> allocations();
 
   Refusal admit(std::size_t growth, Effort effort) override;

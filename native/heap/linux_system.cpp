@@ -104,8 +104,9 @@ Clock::time_point LinuxSystem::now() { return Clock::now(); }
 std::size_t LinuxSystem::resident_bytes(Range range) {
   const std::size_t page = base_page_size();
   const Range pages = range.inner(page);
+  if (pages.empty()) return 0;
   std::vector<unsigned char> flags(pages.size() / page);
-  if (pages.empty() || mincore(pointer(pages.begin), pages.size(), flags.data()) != 0) return 0;
+  if (mincore(pointer(pages.begin), pages.size(), flags.data()) != 0) return 0;
   return page * static_cast<std::size_t>(std::ranges::count_if(flags, [](int f) { return f & 1; }));
 }
 

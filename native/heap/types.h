@@ -78,7 +78,7 @@ enum class Refusal {
   system,      // the kernel said no
   plugin,      // the plug-in returned null
   misaligned,  // the plug-in returned an address that kernels can't use
-  overshot,    // an earlier allocation had to pass the budget
+  overshot,    // an earlier allocation should have failed, where that wasn't safe
 };
 
 struct Grant {

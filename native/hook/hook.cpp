@@ -52,7 +52,7 @@ void* allocate_from_heap(std::size_t size) {
   try {
     void* data = runtime.heap.allocate(size);
     runtime.housekeeper.start_if_needed();
-    library->report_allocation(data, size);
+    if (data) library->report_allocation(data, size);
     return data;
   } catch (Shortage& shortage) {
     failure = std::move(shortage);
@@ -67,8 +67,9 @@ void* allocate_from_stock(c10::Allocator* allocator, std::size_t size) {
 }
 
 c10::DataPtr allocate(c10::Allocator* allocator, std::size_t size) {
-  void* data = nullptr;
-  if (size > 0) data = active ? allocate_from_heap(size) : allocate_from_stock(allocator, size);
+  void* data = size > 0 && active ? allocate_from_heap(size) : nullptr;
+  // Before activation, and as the last resort inside an OpenMP region.
+  if (size > 0 && !data) data = allocate_from_stock(allocator, size);
   return {.data = data, .deleter = release, .context = data};
 }
 

@@ -28,7 +28,7 @@ std::string cause(const Shortage& shortage) {
       return " The pluggable allocator returned null.";
     case Refusal::overshot:
       return " That request was made inside an OpenMP region, where raising would end the process, "
-             "so it was granted beyond the limit and is reported now.";
+             "so it was granted anyway and is reported now.";
     default:
       return "";
   }

@@ -45,6 +45,12 @@ TEST(where_failing_is_unsafe_the_heap_overshoots_and_fails_later) {
   safe = true;
   CHECK(f.refusal_of(64) == Refusal::overshot);
   CHECK(f.refusal_of(64) == Refusal::none && f.reserved() <= 4 * MiB);
+
+  safe = false;
+  f.system.failure_rate = 1;
+  CHECK(f.heap.allocate(3 * MiB) == nullptr);
+  safe = true;
+  CHECK(f.refusal_of(64) == Refusal::overshot);
 }
 
 TEST(a_failing_kernel_leaves_the_heap_whole) {

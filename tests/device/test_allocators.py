@@ -72,6 +72,22 @@ def test_changing_the_allocator(library):
     """)
 
 
+def test_a_plugin_that_fails_in_an_openmp_region_does_not_end_the_process(library, compile_c):
+    program = f"""
+        import ctypes, pytest, torch, torchkeel
+        torchkeel.install()
+        region = ctypes.CDLL({str(compile_c("tests/fixtures/openmp_region.c", "-fopenmp"))!r})
+        fail_from_call = ctypes.c_long.in_dll(ctypes.CDLL({str(library)!r}), "fail_from_call")
+        made, fail_from_call.value = [], 0
+        region.in_parallel_region(ctypes.CFUNCTYPE(None)(lambda: made.append(torch.ones(99))))
+        fail_from_call.value = -1
+        with pytest.raises(torch.OutOfMemoryError, match="inside an OpenMP region"):
+            torch.ones(1)
+        assert made.pop().sum() == 99 and torchkeel.memory_allocated() == 0
+    """
+    python(program, env={"TORCHKEEL_ALLOCATOR": f"{library}:checked_alloc:checked_free"})
+
+
 def test_the_example_keeps_tensors_in_files(compile_c, tmp_path):
     allocator = f"{compile_c('examples/file_backed_allocator.c')}:file_alloc:file_free"
     program = f"""
