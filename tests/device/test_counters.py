@@ -1,6 +1,8 @@
 import itertools
 import pickle
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -126,6 +128,11 @@ def test_other_devices_are_refused_by_name():
 
 def test_functions_of_torch_cpu_can_be_sent_to_workers():
     assert pickle.loads(pickle.dumps(torch.cpu.empty_cache)) is torch.cpu.empty_cache
+
+
+def test_type_checkers_see_the_same_public_names():
+    stub = Path(torchkeel.__file__).with_suffix(".pyi").read_text()
+    assert set(re.findall(r" as (\w+)", stub)) == set(dir(torchkeel))
 
 
 def test_importing_changes_nothing_and_reading_too_early_warns():
