@@ -1,0 +1,133 @@
+"""`torchkeel plan`."""
+
+import argparse
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from torchkeel.base.errors import InputError, UnsupportedError, UsageError
+from torchkeel.base.files import STDOUT, write_json
+from torchkeel.cli import options
+from torchkeel.cli.exit_code import ExitCode
+from torchkeel.hardware.catalog import find_profile
+
+if TYPE_CHECKING:
+    from torchkeel.plan.verdict import Plan
+
+_EXIT_CODES = {
+    "fits": ExitCode.OK,
+    "failed": ExitCode.FAILED,
+    "does_not_fit": ExitCode.DOES_NOT_FIT,
+    "cannot_tell": ExitCode.CANNOT_TELL,
+}
+
+parse = options.parse_with_program
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s --device NAME [options] (script.py | -m module | -- command) [arguments]"
+    )
+    parser.epilog = (
+        "exit status: 0 fits, 1 the program failed, 2 usage, 3 doesn't fit, 4 can't tell"
+    )
+    parser.add_argument(
+        "--device", metavar="NAME", required=True, help="an NVIDIA card of `torchkeel devices`"
+    )
+    parser.add_argument(
+        "--steps",
+        metavar="N|all",
+        type=options.typed(_parse_steps),
+        default=5,
+        help="stop after this many optimizer steps (default: 5)",
+    )
+    parser.add_argument(
+        "--conf", metavar="SETTINGS", help="allocator settings, written as in PYTORCH_ALLOC_CONF"
+    )
+    parser.add_argument(
+        "--keep-going",
+        action="store_true",
+        help="run past the card's memory, to tell how much is needed and which cards have that",
+    )
+    parser.add_argument(
+        "--allow-writes",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="let the program change this existing file or folder, such as a log (may be repeated)",
+    )
+    options.add_outputs(parser, "record", "html", "json")
+
+
+def execute(arguments: argparse.Namespace) -> ExitCode:
+    if sys.platform != "linux":
+        raise UnsupportedError("`torchkeel plan` needs Linux")
+    from torchkeel import virtual
+    from torchkeel.launch.program import command_for
+    from torchkeel.plan.supervisor import Request, supervise
+    from torchkeel.plan.verdict import judge
+
+    profile = find_profile(arguments.device)
+    command = command_for(arguments.program)
+    _check(arguments, command)
+    # We never import torch, so this only checks the card and the settings, and builds the bridge.
+    virtual.activate(profile, compute_values=False, conf=arguments.conf)
+    request = Request(
+        command,
+        profile,
+        steps=arguments.steps,
+        conf=arguments.conf,
+        keep_going=arguments.keep_going,
+        allow_writes=arguments.allow_writes,
+        stdout=2 if STDOUT in (arguments.json, arguments.record, arguments.html) else None,
+    )
+    plan = judge(supervise(request), profile)
+    _write_outputs(plan, arguments)
+    if plan.outcome.stop.reason == "signal":
+        return ExitCode.INTERRUPTED
+    return _EXIT_CODES[plan.verdict.value]
+
+
+def _parse_steps(text: str) -> int | None:
+    try:
+        return None if text == "all" else options.parse_count(text)
+    except UsageError as error:
+        raise UsageError(f"{error}, nor 'all'") from None
+
+
+def _check(arguments: argparse.Namespace, command: list[str]) -> None:
+    """Refuse now what would otherwise go wrong after a long wait."""
+    options.check_outputs(arguments, *arguments.program[:1])
+    if "" in arguments.allow_writes:
+        raise UsageError("--allow-writes needs the name of a file or folder")
+    is_script = command[0] == sys.executable and command[1:] and not command[1].startswith("-")
+    if is_script and not os.path.exists(command[1]):
+        raise InputError(f"can't run {command[1]}: there is no such file")
+
+
+def _write_outputs(plan: "Plan", arguments: argparse.Namespace) -> None:
+    from torchkeel.base.text import tell
+    from torchkeel.plan.description import describe_plan
+    from torchkeel.report.html import write_page
+    from torchkeel.report.plan_terminal import show_plan
+    from torchkeel.snapshot.writing import save
+
+    description = describe_plan(plan)
+    analyses = [usage.analysis for usage in plan.usages if usage.analysis]
+    show_plan(description, analyses[0] if analyses else None)
+    if arguments.json is not None:
+        write_json(arguments.json, description)
+    if not analyses and (arguments.record or arguments.html):
+        tell("nothing was recorded, so there is no snapshot or page")
+        return
+    if arguments.html is not None:
+        write_page(analyses, arguments.html)
+    if arguments.record is not None:
+        recorded = [usage for usage in plan.usages if usage.snapshot]
+        stem, suffix = os.path.splitext(arguments.record)
+        for index, usage in enumerate(recorded[:1] if arguments.record == STDOUT else recorded):
+            assert usage.snapshot
+            save(
+                usage.snapshot,
+                f"{stem}.pid{usage.evidence.pid}{suffix}" if index else arguments.record,
+            )

@@ -1,0 +1,190 @@
+"""Gives a Python process its virtual GPU, and hands its evidence over however it ends.
+
+A plan stops a program by never returning to it: the thread waits for an answer that doesn't come,
+and the supervisor kills the process. No exception is raised, so no handler can run.
+"""
+
+import _thread
+import atexit
+import contextlib
+import functools
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from typing import Any
+
+from torchkeel import virtual
+from torchkeel.analysis.origins import Owner, owner_of
+from torchkeel.base.errors import TorchkeelError
+from torchkeel.base.import_hook import when_imported
+from torchkeel.base.text import tell
+from torchkeel.hardware.profile import DeviceProfile
+from torchkeel.launch.job import Job
+from torchkeel.plan.guard import audit
+from torchkeel.plan.guard.changes import Change
+from torchkeel.plan.inside import uploads
+from torchkeel.plan.inside.checkpoints import Checkpoints, Holds
+from torchkeel.plan.inside.witness import Witness
+from torchkeel.plan.messages import AUDIT, Ask, Halted, Message, Stop, Wait, post, receive
+from torchkeel.snapshot.model import Frame
+from torchkeel.virtual.stacks import current_lines
+
+# A search that takes a tenth off the batch each time gets from a million to one in fewer.
+MAX_OVERFLOWS_IN_A_ROW = 200
+_HEARTBEAT_MS = 200
+
+_exit_at_once = os._exit
+
+
+def start() -> None:
+    job = Job()
+    runtime = _Runtime(job.options, is_leader=job.is_leader)
+    runtime.install()
+
+
+class _Runtime:
+    def __init__(self, options: dict[str, Any], *, is_leader: bool) -> None:
+        self._options, self._is_leader = options, is_leader
+        self._witness: Witness | None = None
+        self._withheld: dict[str, None] = {}
+        self._has_halted = self._has_reported = False
+        self._reporting = threading.RLock()
+
+    def install(self) -> None:
+        if os.environ.get(AUDIT):
+            audit.watch(self._ask)
+        uploads.install(self._withheld.setdefault)
+        self._activate()
+
+    def _activate(self) -> None:
+        options = self._options
+        try:
+            gpu = virtual.activate(
+                DeviceProfile(**options["profile"]),
+                compute_values=False,
+                conf=options["conf"],
+                context_bytes=options["context_bytes"],
+                keep_going=options["keep_going"],
+                record=True,
+            )
+        except TorchkeelError as error:
+            tell(str(error))
+            _exit_at_once(1)
+        self._witness = witness = Witness(gpu, self._after_step)
+        witness.withheld = self._withheld
+        gpu.on_overflow(self._after_overflow)
+        checkpoints = Checkpoints(gpu, self._ask, lambda: self._stop("checkpoint"))
+        when_imported("torch", checkpoints.install)
+        when_imported("torch", lambda: witness.install(lambda: self._send(witness.figures())))
+        self._report_at_any_exit()
+        self._listen()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _report_at_any_exit(self) -> None:
+        @functools.wraps(_exit_at_once)
+        def report_and_exit(status: int) -> Any:  # which is how multiprocessing's children end
+            try:
+                self._report()
+            finally:
+                _exit_at_once(status)
+
+        atexit.register(self._report)
+        os._exit = report_and_exit
+        if not self._is_leader:
+            self._report_on_sigterm()
+
+    def _report_on_sigterm(self) -> None:
+        """A pool ends its workers that way."""
+
+        def report_and_die(number: int, _: object) -> None:
+            self._report()
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+        with contextlib.suppress(ValueError):  # not the main thread
+            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, report_and_die)
+
+    def _after_fork(self) -> None:
+        self._reporting = threading.RLock()
+        if self._witness is None or self._witness.figures().peak_reserved:
+            self._witness = None  # all that it could tell is its parent's
+        else:
+            self._report_on_sigterm()
+            self._listen()
+
+    def _after_step(self, count: int) -> None:
+        if count == self._options["steps"]:
+            self._stop("steps")
+
+    def _after_overflow(self, _: virtual.Overflow) -> None:
+        if self._witness and self._witness.overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
+            self._stop("out_of_memory")
+
+    def _stop(self, reason: Any) -> None:
+        self._send(Stop(reason, os.getpid(), current_lines()[0]))
+
+    def _ask(self, change: Change, holds: Holds = None) -> None:
+        self._send(Ask(change, threading.get_native_id(), holds))
+
+    def _send(self, message: Message) -> None:
+        with self._or_exit(), post(self._options["address"], message) as connection:
+            while True:
+                try:
+                    receive(connection)
+                    return
+                except BaseException as error:
+                    # The program's signal handlers may raise, which mustn't free a held thread.
+                    if isinstance(error, EOFError | ConnectionError) or not self._has_halted:
+                        raise
+
+    @contextlib.contextmanager
+    def _or_exit(self) -> Any:
+        """Without its supervisor, nothing would stop the program."""
+        try:
+            yield
+        except (EOFError, ConnectionError, FileNotFoundError):
+            _exit_at_once(1)
+
+    def _listen(self) -> None:
+        with self._or_exit():
+            connection = post(self._options["address"], Wait(os.getpid()))
+        _thread.start_new_thread(self._wait_for_the_end, (connection,))
+
+    def _wait_for_the_end(self, connection: socket.socket) -> None:
+        assert self._witness
+        poll, told = select.poll(), self._witness.figures()
+        poll.register(connection, select.POLLIN)
+        while not poll.poll(_HEARTBEAT_MS):
+            self._witness.limit_history()
+            if (figures := self._witness.figures()) != told:
+                self._send(told := figures)
+        with self._or_exit():
+            culprit = receive(connection)
+        self._has_halted = True
+        self._send(Halted(os.getpid(), _line_of(culprit)))
+        self._report()
+
+    def _report(self) -> None:
+        with self._reporting:
+            if self._witness is None or self._has_reported:
+                return
+            self._has_reported = True
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            self._send(self._witness.everything())
+
+
+def _line_of(native_id: int) -> Frame | None:
+    """Where a thread is; or if it is not ours, the main thread, which is waiting for a child."""
+    threads = {thread.native_id: thread for thread in threading.enumerate()}
+    thread = threads.get(native_id, threading.main_thread())
+    innermost = sys._current_frames().get(thread.ident or 0)
+    stack = traceback.walk_stack(innermost) if innermost else ()
+    frames = (Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)
+    return next((frame for frame in frames if owner_of(frame) is Owner.USER), None)

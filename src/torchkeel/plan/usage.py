@@ -1,0 +1,98 @@
+"""What one process's evidence says about its use of the card."""
+
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from torchkeel.analysis.devices import DeviceAnalysis, analyse
+from torchkeel.analysis.origins import Phase
+from torchkeel.gpu.replay.session import replay
+from torchkeel.gpu.replay.what_if import Card
+from torchkeel.hardware.profile import DeviceProfile
+from torchkeel.plan.allowances import allowances
+from torchkeel.plan.messages import Evidence
+from torchkeel.snapshot.model import Recording, Snapshot
+from torchkeel.snapshot.parsing import from_dict
+
+# Growth is too slow to matter if the peak wouldn't double, nor the card fill, in this many steps.
+_STEPS_TO_DOUBLE, _STEPS_TO_FILL = 10_000, 1_000_000
+_RISES_THAT_PROVE_GROWTH = 3
+
+
+class Usage:
+    def __init__(self, evidence: Evidence, profile: DeviceProfile) -> None:
+        self.evidence, self.profile = evidence, profile
+        self.allowances = allowances(profile, evidence.cudnn_call_bytes, evidence.nccl_groups)
+        self.snapshot: Snapshot | None = None
+        if evidence.snapshot:
+            self.snapshot, evidence.snapshot = from_dict(evidence.snapshot), None
+            self.snapshot.source = evidence.program
+            room = profile.total_memory - self.allowances[0].low
+            self.snapshot.recording = Recording("cuda", profile.name, evidence.rank, room)
+
+    @cached_property
+    def analysis(self) -> DeviceAnalysis | None:
+        return analyse(self.snapshot)[0] if self.snapshot else None
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.evidence.peak_reserved + sum(each.typical for each in self.allowances)
+
+    @property
+    def most_needed_bytes(self) -> int:
+        return self.evidence.peak_reserved + sum(each.high for each in self.allowances)
+
+    @property
+    def headroom_bytes(self) -> int:
+        return self.profile.total_memory - self.needed_bytes
+
+    def survives_the_worst_allowances(self) -> bool:
+        """A full card may be full of cache, which the allocator would give up on a smaller one."""
+        room = self.profile.total_memory - sum(each.high for each in self.allowances)
+        if self.evidence.peak_reserved <= room:
+            return True
+        if self.evidence.peak_allocated > room or not self.snapshot or self.evidence.history_is_cut:
+            return False
+        return not replay(self.snapshot, card=Card(room)).result.devices[0].outcome.failure
+
+    def has_recovered(self, *, ended_well: bool) -> bool:
+        """Whether the program caught its last out-of-memory error, and then did its work."""
+        evidence = self.evidence
+        if not evidence.overflows[-1].raised or evidence.died_of == "out_of_memory":
+            return False
+        if evidence.steps_since_overflow:
+            return True
+        if not (ended_well or evidence.died_of) or not self.analysis or not self.analysis.failures:
+            return False
+        tick, failure = self.analysis.failures[-1]
+        later = [each for each in self.analysis.lifetimes.allocations if each.born > tick]
+        if evidence.has_optimizer:  # a loop that skips every batch has recovered from nothing
+            return evidence.steps > 0 and any(each.frames is failure.frames for each in later)
+        return bool(later)
+
+    @property
+    def has_run_a_model(self) -> bool:
+        return bool(self.analysis) and Phase.FORWARD in self.analysis.phases.phases  # type: ignore[union-attr]
+
+    @cached_property
+    def growth_per_step(self) -> int:
+        """How much more each step takes than the one before, if that is enough to matter."""
+        growth = self.analysis and self.analysis.growth
+        rate = max(growth.bytes_per_step if growth else 0, self._rise_of_peaks())
+        matters = (
+            rate * _STEPS_TO_DOUBLE >= self.evidence.peak_allocated
+            or rate * _STEPS_TO_FILL >= self.headroom_bytes
+        )
+        return rate if matters else 0
+
+    def _rise_of_peaks(self) -> int:
+        """Ever longer batches leave nothing behind, so they are no leak."""
+        if not self.analysis:
+            return 0
+        changes = [0] * (self.analysis.lifetimes.never + 1)
+        for each in self.analysis.lifetimes.allocations:
+            changes[each.born] += each.size
+            changes[each.died] -= each.size
+        levels = list(accumulate(changes))
+        peaks = [max(levels[start : end + 1]) for start, end in pairwise(self.analysis.step_ends)]
+        rises = [after - before for before, after in pairwise(peaks)]
+        return max(min(rises), 0) if len(rises) >= _RISES_THAT_PROVE_GROWTH else 0
