@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -33,17 +33,22 @@ _LEVEL_STYLES = {"problem": "bold red", "warning": "bold yellow", "fine": "bold"
 
 
 def show_report(devices: Sequence[DeviceAnalysis], file: TextIO | None = None) -> None:
-    file = file or sys.stdout
+    labelled = list(zip(wording.labels(devices), devices, strict=True))
+    detailed = [labelled[most_urgent(devices)]] if len(devices) > _DETAILED_DEVICES else labelled
+
+    def parts_for(bar: str) -> list[RenderableType]:
+        parts: list[RenderableType] = [_comparison(labelled), ""] if len(devices) > 1 else []
+        return parts + [part for pair in detailed for part in _details(*pair, bar)]
+
+    print_parts(parts_for, file or sys.stdout)
+
+
+def print_parts(parts_for: Callable[[str], list[RenderableType]], file: TextIO) -> None:
+    """Print in whatever encoding the file has. `parts_for` is given the character for bars."""
     console = Console(file=file, highlight=False, width=None if file.isatty() else _PIPE_WIDTH)
     bar = "\N{FULL BLOCK}" if console.encoding.startswith("utf") else "#"
-    labelled = list(zip(wording.labels(devices), devices, strict=True))
-    parts: list[RenderableType] = [_comparison(labelled), ""] if len(devices) > 1 else []
-    if len(devices) > _DETAILED_DEVICES:
-        labelled = [labelled[most_urgent(devices)]]
-    for label, device in labelled:
-        parts += _details(label, device, bar)
     with console.capture() as capture:
-        console.print(Group(*parts))
+        console.print(Group(*parts_for(bar)))
     text = "\n".join(line.rstrip() for line in capture.get().rstrip().split("\n"))
     print(text.encode(console.encoding, "backslashreplace").decode(console.encoding), file=file)
 
@@ -76,14 +81,14 @@ def _details(label: str, device: DeviceAnalysis, bar: str) -> list[RenderableTyp
         "",
     ]
     if device.peak_allocated_bytes:
-        parts += [_holders(device), "", _kinds(device, bar), ""]
+        parts += [holders_table(device), "", kinds_table(device, bar), ""]
     for finding in wording.findings(device):
         title = Text(finding.title, _LEVEL_STYLES[finding.level])
         parts += [title, Padding(Text(finding.text), (0, 0, 1, 2))]
     return parts
 
 
-def _holders(device: DeviceAnalysis) -> Table:
+def holders_table(device: DeviceAnalysis) -> Table:
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("Held", "", "Blocks"))
     table = Table(*numbers, Column("Line", overflow="fold"), "Main kind", box=None)
     holders, total = device.peak.holders, device.peak_allocated_bytes
@@ -112,7 +117,7 @@ def _line(holder: Holder, total: int) -> Text:
     return text
 
 
-def _kinds(device: DeviceAnalysis, bar: str) -> Table:
+def kinds_table(device: DeviceAnalysis, bar: str) -> Table:
     numbers = (Column(justify="right", no_wrap=True) for _ in range(2))
     table = Table(*numbers, Column(no_wrap=True), Column(), box=None, show_header=False)
     total = device.peak_allocated_bytes

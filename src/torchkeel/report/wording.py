@@ -66,6 +66,11 @@ def kind_name(kind: Kind) -> str:
     return kind.value.replace("_", " ")
 
 
+def remedy(kind: Kind) -> str | None:
+    """How to hold less of a kind."""
+    return _REMEDIES.get(kind)
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -166,8 +171,8 @@ def _explain(device: DeviceAnalysis, failure: OutOfMemory) -> tuple[str, str]:
         why += " The request alone doesn't fit: check the shapes on that line."
     elif device.growth and sum(leak.total_bytes for leak in device.growth.leaks) >= shortfall:
         why += " Without the growth from step to step, it would have fitted."
-    elif held and kind in _REMEDIES:
-        why += f" The largest share is {kind_name(kind)}, {size(held)}: {_REMEDIES[kind]}."
+    elif held and remedy(kind):
+        why += f" The largest share is {kind_name(kind)}, {size(held)}: {remedy(kind)}."
     return "too much was live", why
 
 
@@ -226,7 +231,7 @@ def _gaps(device: DeviceAnalysis) -> list[Finding]:
     elif device.event_count and not device.starts_empty:
         text = "Memory was in use before the trace began, and an earlier peak can't be seen."
         gaps.append(Finding("note", "The trace starts mid-run", text))
-    unexplained = sum(holder.bytes for holder in device.peak.holders if holder.site is None)
+    unexplained = sum(each.size for each in device.peak.allocations if not each.origin.site)
     if unexplained * 10 > device.peak_allocated_bytes or not device.knows_peak:
         call = "torchkeel" if device.is_cpu else "torch.cuda.memory"
         text = f"Call {call}._record_memory_history() before the model is built."

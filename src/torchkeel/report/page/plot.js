@@ -110,9 +110,9 @@ class Plot {
         Math.max(this.x(start), MARGIN.left),
         Math.min(this.x(end), this.right),
       ];
-      if (!phase || right - left < 1) continue;
+      if (!phase || right - left < 6) continue;
       Object.assign(context, { globalAlpha: 0.22, fillStyle: colour(PHASE_COLOURS[phase]) });
-      context.fillRect(left, this.floor + 5, Math.max(right - left - 1, 1), 18);
+      context.fillRect(left, this.floor + 5, right - left - 1, 18);
       context.globalAlpha = 1;
       const fits = context.measureText(phase).width + 8 < right - left;
       if (fits) this.#text("ink", phase, (left + right) / 2, this.floor + 14.5, "center");

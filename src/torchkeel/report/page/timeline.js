@@ -3,6 +3,7 @@
 
 const COLOURED_LINES = 8;
 const MIN_DRAG = 5;
+const MIN_STEP_PIXELS = 12;
 
 class Timeline {
   canvas = byId("timeline");
@@ -111,7 +112,7 @@ class Timeline {
     const width = clientWidth - MARGIN.left - MARGIN.right;
     if (width <= 0) return;
     this.width = width;
-    this.columns = Array.from({ length: width }, (_, column) => this.#fullestIn(column));
+    this.columns = this.#sample();
     this.plot = new Plot(this, clientHeight - MARGIN.bottom);
     this.plot.draw();
     this.canvas.dataset.view = `${this.tickAt(this.from)}-${this.tickAt(this.from + this.span)}`;
@@ -121,11 +122,35 @@ class Timeline {
     return this.from + (this.span * column) / this.width;
   }
 
-  #fullestIn(column) {
+  #sample() {
+    const columns = [];
+    for (let column = 0; column < this.width; column++) {
+      const [first, last] = this.#ticksIn(column);
+      const previous = columns.at(-1);
+      const isSame = previous?.first === first && previous.last === last;
+      columns.push(isSame ? previous : { first, last, ...this.#fullest(first, last) });
+    }
+    return columns;
+  }
+
+  /** Steps of a few pixels would draw as a comb, so a column takes such steps in whole. */
+  #ticksIn(column) {
+    const { stepEnds } = this.trace.device;
+    const widened = (tick) => {
+      const step = bisect(stepEnds.length, (index) => stepEnds[index] >= tick);
+      if (step === 0 || step === stepEnds.length) return [tick, tick];
+      const [start, end] = [stepEnds[step - 1], stepEnds[step]];
+      const pixels = ((this.positionOf(end) - this.positionOf(start)) / this.span) * this.width;
+      return pixels < MIN_STEP_PIXELS ? [start, end] : [tick, tick];
+    };
+    const [left, right] = [column, column + 1].map((edge) => this.tickAt(this.#positionAt(edge)));
+    return [widened(left)[0], widened(right)[1]];
+  }
+
+  #fullest(first, last) {
     const { allocated, reserved } = this.trace;
-    let tick = this.tickAt(this.#positionAt(column));
-    let most = 0;
-    for (let each = tick, last = this.tickAt(this.#positionAt(column + 1)); each <= last; each++) {
+    let [tick, most] = [first, 0];
+    for (let each = first; each <= last; each++) {
       if (allocated[each] > allocated[tick]) tick = each;
       most = Math.max(most, reserved[each], allocated[each]);
     }
