@@ -43,7 +43,7 @@ class Parser:
     """Converts one snapshot, and makes its equal frames and stacks one object."""
 
     def __init__(self) -> None:
-        self._frames: dict[Frame, Frame] = {}
+        self._frames: dict[tuple[object, ...], Frame] = {}
         self._stacks: dict[Stack, Stack] = {}
         # By identity. Holding the list keeps its id from being reused.
         self._converted: dict[int, tuple[object, Stack]] = {}
@@ -178,18 +178,21 @@ class Parser:
             return ()
         if known := self._converted.get(id(frames)):
             return known[1]
-        stack = tuple(
-            frame if type(frame) is Frame else self._frame(_dict(frame, "a frame"))
-            for frame in _sequence(frames, "frames")[:MAX_STACK_DEPTH]
-        )
-        if stack not in self._stacks:
+        items = _sequence(frames, "frames")[:MAX_STACK_DEPTH]
+        stack = tuple([f if type(f) is Frame else self._frame(_dict(f, "a frame")) for f in items])
+        if (known_stack := self._stacks.get(stack)) is None:
             self._spend(len(stack))
-        stack = self._stacks.setdefault(stack, stack)
+            self._stacks[stack] = stack
+        stack = known_stack or stack
         self._converted[id(frames)] = frames, stack
         return stack
 
     def _frame(self, entry: dict[str, Any]) -> Frame:
-        line = entry.get("line")  # None or -1 where Python doesn't know it
+        # The line is None or -1 where Python doesn't know it.
+        filename, line, name = entry.get("filename"), entry.get("line"), entry.get("name")
+        is_plain = type(filename) is type(name) is str and type(line) is int
+        if is_plain and (known := self._frames.get((filename, line, name))):
+            return known  # JSON spells out each frame every time
         frame = Frame(
             _text(entry, "filename", ""),
             line if type(line) is int and 0 <= line < 2**32 else 0,
