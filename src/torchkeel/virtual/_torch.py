@@ -35,6 +35,25 @@ def bypass_nvml(device_count: int, refuse: Callable[..., object]) -> None:
     vars(torch.cuda).update(_device_count_nvml=lambda: device_count, _get_pynvml_handler=refuse)
 
 
+def replace_storage_sharing(share: Callable[..., object]) -> None:
+    torch.UntypedStorage._share_cuda_ = share  # type: ignore[method-assign,assignment]
+
+
+def guard_truncated_normal(skips: Callable[[torch.Tensor], bool]) -> None:
+    init: Any = torch.nn.init
+    sample = init._no_grad_trunc_normal_
+
+    def guarded(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return tensor if skips(tensor) else sample(tensor, *args, **kwargs)
+
+    init._no_grad_trunc_normal_ = guarded
+
+
+def disable_script_fusion() -> None:
+    """TorchScript would compile fused kernels with NVRTC."""
+    _C._jit_override_can_fuse_on_gpu(False)
+
+
 def storage_address(tensor: torch.Tensor) -> int:
     """Unlike `untyped_storage()`, this leaves no reference that could change autograd's choices."""
     return _C._data_address(tensor)  # type: ignore[no-any-return]

@@ -5,18 +5,22 @@ from typing import Any
 
 import torch
 
-from torchkeel.virtual import cpu_kernels, shapes, upper_bounds
+from torchkeel.virtual import _torch, cpu_kernels, shapes, upper_bounds
 from torchkeel.virtual.findings import Findings
 from torchkeel.virtual.invention import invent
 from torchkeel.virtual.native import bridge
 from torchkeel.virtual.operators import Call, map_tensors, tensors_in
 from torchkeel.virtual.scratch import Scratch
 from torchkeel.virtual.shapes import Layout, NoShapeRule, Shapes
-from torchkeel.virtual.values import INVENTED, Values, host_view
+from torchkeel.virtual.values import INVENTED, Values, host_view, size_in_bytes
 
 # These take some of their tensors on the host. All others need them on one device, scalars aside.
 _MIX_DEVICES = {
     *("copy_", "index", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"),
+}
+_USE_CUDNN_WORKSPACE = {
+    *("cudnn_convolution", "cudnn_convolution_transpose", "convolution_backward"),
+    *("_cudnn_rnn", "_cudnn_rnn_backward"),
 }
 # Errors that the data caused, and that a GPU would report too.
 _BAD_DATA = re.compile("out of (bounds|range)|should be between|invalid multinomial")
@@ -38,7 +42,9 @@ class Executor:
         bridge.set_device(device.index)
         try:
             results = self._run(call, device, outputs_are_shaped)
+            self._take_note(call, results)
         finally:
+            self.findings.guessed_sizes.just_guessed = False
             bridge.set_device(previous)
         returned = call.operator.returned
         if len(returned) == 1:
@@ -64,6 +70,16 @@ class Executor:
         self._settle_values(call, results)
         del held
         return results
+
+    def _take_note(self, call: Call, results: Any) -> None:
+        findings = self.findings
+        if call.operator.family in _USE_CUDNN_WORKSPACE:
+            size = sum(map(size_in_bytes, [*call.inputs, *tensors_in(results)]))
+            findings.cudnn_call_bytes = max(findings.cudnn_call_bytes, size)
+        if findings.guessed_sizes:
+            read = {_torch.storage_address(tensor) for tensor in call.inputs}
+            made = {_torch.storage_address(t): t.shape for t in tensors_in([call.targets, results])}
+            findings.guessed_sizes.follow(read, [(a, made[a]) for a in made.keys() - read])
 
     def _inputs_are_known(self, call: Call) -> bool:
         values = self.values

@@ -7,6 +7,7 @@ from typing import Literal
 from torchkeel.base.errors import UnsupportedError
 from torchkeel.gpu.out_of_memory import Shortage
 from torchkeel.snapshot.model import Frame
+from torchkeel.virtual.guessed_sizes import GuessedSizes
 from torchkeel.virtual.stacks import current_lines, is_printing_a_tensor
 
 GuessKind = Literal["value", "size", "weights"]
@@ -50,7 +51,7 @@ class Overflow:
     shortage: Shortage
     line: Frame
     rests_on_guess: bool
-    """Whether a size had been taken at its upper bound before."""
+    """Whether a tensor whose size was guessed was alive, or was the one asked for."""
     raised: bool
     """False under `keep_going`."""
 
@@ -64,11 +65,17 @@ class Findings:
         self.overflows: list[Overflow] = []
         self.overflow_observers: list[Callable[[Overflow], object]] = []
         self.compiled_at: list[Frame] = []
+        self.guessed_sizes = GuessedSizes()
+        self.cudnn_call_bytes = 0
 
     def guess(self, kind: GuessKind, description: str) -> Guess:
         if is_printing_a_tensor():  # which also selects its finite elements, to choose a format
             kind, description = "value", "unknown values printed"
+        if kind == "size":
+            self.guessed_sizes.just_guessed = True
         line, origin = current_lines()
+        if kind == "weights":  # one model is one guess, however many layers build it
+            origin = line
         guess = self.guesses.setdefault(
             (kind, line, origin), Guess(kind, description, line, origin)
         )
@@ -86,7 +93,7 @@ class Findings:
         return UnsupportedError(str(self.skip(name, reason, raised=True)))
 
     def overflow(self, message: str, shortage: Shortage, *, raised: bool) -> None:
-        guessed = any(guess.kind == "size" for guess in self.guesses.values())
+        guessed = bool(self.guessed_sizes)
         overflow = Overflow(message, shortage, current_lines()[0], guessed, raised)
         self.overflows.append(overflow)
         for observer in self.overflow_observers:

@@ -67,6 +67,11 @@ class VirtualGpu:
         """The lines at which `torch.compile` was asked for, and ran eagerly instead."""
         return list(self.findings.compiled_at)
 
+    @property
+    def cudnn_call_bytes(self) -> int:
+        """The largest cuDNN convolution or RNN call, by its tensors. Workspaces are uncounted."""
+        return self.findings.cudnn_call_bytes
+
     def on_overflow(self, observer: Callable[[Overflow], object]) -> None:
         """Call `observer` at each overflow, on its thread, while its tensors are still alive."""
         self.findings.overflow_observers.append(observer)

@@ -70,7 +70,7 @@ class Memory:
         self.allocators = self._make_allocators(settings)
         self.always_records = record
         self.histories: list[History] = []
-        self.free_observers: list[Callable[[int], object]] = []
+        self.free_observers: list[Callable[[int], object]] = [findings.guessed_sizes.forget]
         self.blocks: dict[int, tuple[CachingAllocator, Block]] = {}
         self._earlier_peaks = [(0, 0)] * device_count
         self._started = False
@@ -79,7 +79,7 @@ class Memory:
         os.register_at_fork(
             before=self._lock.acquire,
             after_in_parent=self._lock.release,
-            after_in_child=self._replace_lock,
+            after_in_child=self._lock.release,
         )
 
     def start(self) -> None:
@@ -176,6 +176,3 @@ class Memory:
                 self.free(address)
             else:
                 self.record_stream(address, stream.value)
-
-    def _replace_lock(self) -> None:
-        self._lock._at_fork_reinit()  # type: ignore[attr-defined]

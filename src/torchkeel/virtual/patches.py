@@ -11,16 +11,23 @@ from torchkeel.base.import_hook import when_imported
 from torchkeel.virtual import _torch, native
 from torchkeel.virtual.gpu import VirtualGpu
 
+# Higher-order operators use Dynamo to capture their functions, and then run them eagerly.
+_NEED_TRACING = ("torch._higher_order_ops.", "torch.nn.attention.")
+
 
 def install(gpu: VirtualGpu) -> None:
     if torch.version.cuda is None:
         torch.version.cuda = "{}.{}".format(*native.CUDA_VERSION)
+        _serve_legacy_types()
     # The fast path of nn.Transformer is built on nested tensors. Its slow path computes the same.
     torch.backends.mha.set_fastpath_enabled(False)
     # Or else transformers would download CUDA binaries for a card that it believes in.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
+    torch.cuda.nccl.is_available = lambda tensors: False  # so DataParallel adds by itself
     _replace_nvml(gpu)
     _serve_storages()
+    _refuse_sharing(gpu)
+    _torch.disable_script_fusion()
     _compile_nothing(gpu)
     when_imported("triton.runtime.jit", lambda: _refuse_triton(gpu))
 
@@ -61,6 +68,33 @@ def _serve_storages() -> None:
     storage_type.__new__, storage_type.resize_ = staticmethod(new), resize_
 
 
+def _refuse_sharing(gpu: VirtualGpu) -> None:
+    def share(*_args: object) -> None:
+        raise gpu.findings.refuse("sending a GPU tensor to another process", "send `.cpu()` of it")
+
+    _torch.replace_storage_sharing(share)
+
+
+class _LegacyType(type):
+    """`torch.cuda.FloatTensor` and its kin, which a CPU wheel has but won't construct."""
+
+    dtype: torch.dtype
+    is_cuda = True
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=cls.dtype, device="cuda").new(*args, **kwargs)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
+
+
+def _serve_legacy_types() -> None:
+    for name, legacy in list(vars(torch.cuda).items()):
+        if isinstance(legacy, type(torch.FloatTensor)):
+            served = _LegacyType(f"torch.cuda.{name}", (), {"dtype": legacy.dtype})
+            setattr(torch.cuda, name, served)
+
+
 def _compile_nothing(gpu: VirtualGpu) -> None:
     compile_for_real = torch.compile
 
@@ -76,10 +110,6 @@ def _compile_nothing(gpu: VirtualGpu) -> None:
         return _torch.wrap_uncompiled(model)
 
     torch.compile = compile_eagerly
-
-
-# Higher-order operators use Dynamo to capture their functions, and then run them eagerly.
-_NEED_TRACING = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 
 def _refuse_triton(gpu: VirtualGpu) -> None:

@@ -1,20 +1,18 @@
 """Where the program is: its Python stack, and the user's own line in it."""
 
-import functools
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from torchkeel.analysis.origins import Owner, owner_of
 from torchkeel.snapshot.model import Frame
 
 NOWHERE = Frame("<unknown>", 0, "")
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _STARTS_BACKWARD = "_engine_run_backward"
 _PRINTER = os.path.join("torch", "_tensor_str.py")
 _interned: dict[tuple[int, ...], list[dict[str, Any]]] = {}
@@ -28,8 +26,7 @@ def program_frames() -> list[FrameType]:
     that waits in `backward`.
     """
     frames = list(_walk(sys._getframe(1)))
-    outermost = frames[-1].f_code.co_name
-    if threading.current_thread() is not threading.main_thread() and outermost != "_bootstrap":
+    if _on_worker() and frames[-1].f_code.co_name != "_bootstrap":  # not a thread of Python's
         frames += _walk(_frame_waiting_in_backward())
     return [frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS)]
 
@@ -46,16 +43,20 @@ def snapshot_frames() -> list[dict[str, Any]]:
 
 def current_lines() -> tuple[Frame, Frame]:
     """The user's own line, and the line outside PyTorch that is running, maybe a library's."""
-    frames = program_frames()
-    outside = [frame for frame in frames if not _is_torch(frame.f_code.co_filename)] or frames
-    if not outside:
-        return NOWHERE, NOWHERE
-    own = (frame for frame in outside if not _is_library(frame.f_code.co_filename))
-    return _describe(next(own, outside[0])), _describe(outside[0])
+    # A library's worker thread has no line of the user's, and works for the main thread.
+    main = sys._current_frames().get(threading.main_thread().ident or 0) if _on_worker() else None
+    frames = [_describe(frame) for frame in (*program_frames(), *_walk(main))]
+    outside = [frame for frame in frames if owner_of(frame) is not Owner.TORCH] or frames
+    own = [frame for frame in outside if owner_of(frame) is Owner.USER] or outside
+    return (own[0], outside[0]) if outside else (NOWHERE, NOWHERE)
 
 
 def is_printing_a_tensor() -> bool:
     return any(frame.f_code.co_filename.endswith(_PRINTER) for frame in _walk(sys._getframe(1)))
+
+
+def _on_worker() -> bool:
+    return threading.get_ident() != threading.main_thread().ident
 
 
 def _frame_waiting_in_backward() -> FrameType | None:
@@ -75,13 +76,3 @@ def _walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _describe(frame: FrameType) -> Frame:
     return Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
-
-
-def _is_torch(filename: str) -> bool:
-    return filename.startswith(sys.modules["torch"].__path__[0] + os.sep)
-
-
-@functools.cache
-def _is_library(filename: str) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(filename.split(os.sep))
-    return bool(installed) or filename.startswith((_STANDARD_LIBRARY, "<frozen"))

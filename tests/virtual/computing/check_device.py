@@ -154,6 +154,20 @@ def test_storages_are_made_and_resized_on_the_gpu():
     assert torch.cuda.memory_allocated() == before
 
 
+def test_legacy_tensor_types():
+    made = torch.cuda.LongTensor([1, 2]).type(torch.cuda.FloatTensor)
+    assert isinstance(made, torch.cuda.FloatTensor)
+    assert made.tolist() == [1, 2]
+
+
+def test_data_parallel_spreads_a_batch_over_both_devices():
+    layer = torch.nn.Linear(2, 1).cuda()
+    seen = set()
+    layer.register_forward_hook(lambda module, inputs, output: seen.add(output.device.index))
+    torch.nn.DataParallel(layer)(torch.ones(6, 2)).sum().backward()
+    assert (seen, layer.weight.grad.tolist()) == ({0, 1}, [[6, 6]])
+
+
 def test_threads_share_the_allocator():
     before, totals = torch.cuda.memory_allocated(), []
 
@@ -187,8 +201,10 @@ def test_a_forked_child_cannot_use_the_gpu():
         torch.cuda.temperature,
         lambda: torch.eye(2, device="cuda").to_sparse(),
         lambda: torch.eye(2).to_sparse().cuda(),
+        lambda: torch.nested.nested_tensor([take(1), take(2)]).unbind(),
+        lambda: multiprocessing.reduction.ForkingPickler.dumps(take(1)),
     ],
-    ids=["graph", "nvml", "to sparse", "sparse to gpu"],
+    ids=["graph", "nvml", "to sparse", "sparse to gpu", "nested", "to another process"],
 )
 def test_what_is_not_modelled_is_refused_with_the_line(call, gpu):
     with pytest.raises(UnsupportedError, match=rf"the virtual GPU can't run .*\(at {__file__}:"):

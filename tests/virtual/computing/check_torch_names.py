@@ -10,6 +10,7 @@ from torchkeel.virtual import _torch, cpu_kernels, invention, kernels, stacks, u
 
 # Calls that have no meaning without a card, and are left undefined.
 NOT_SERVED = {"_cuda_cudaHostAllocator", "_cuda_getAllocator", "_cuda_getCurrentSolverHandle"}
+NOT_SERVED |= {"_cuda_lock_mutex", "_cuda_unlock_mutex"}
 
 
 def test_torch_cuda_calls_only_bindings_that_are_ours():

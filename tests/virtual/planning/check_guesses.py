@@ -56,9 +56,21 @@ def test_sizes_that_depend_on_data_are_at_their_upper_bound(gpu):
     assert x[x < 0].shape == x.unique().shape == (2048,)
     assert (x < 0).nonzero().shape == (2048, 2)
     assert {guess.kind for guess in gpu.guesses} == {"size"}
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.empty(1 << 40, device="cuda")
-    assert gpu.overflows[0].rests_on_guess
+
+
+def test_an_overflow_rests_on_a_guess_while_what_it_sized_is_alive(gpu):
+    def rests_on_guess():
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1 << 40, device="cuda")
+        return gpu.overflows[-1].rests_on_guess
+
+    x = unknown(100, 32)
+    selected = x[x[:, 0] > 0].exp()
+    totals = selected.sum(0)
+    assert rests_on_guess()
+    del selected
+    assert not rests_on_guess()
+    assert totals.shape == (32,)
 
 
 def test_a_known_mask_sizes_an_unknown_tensor_exactly(gpu):
@@ -86,7 +98,8 @@ def test_large_weights_are_left_unwritten_on_the_host_but_data_is_not(gpu):
 @pytest.mark.parametrize("bounds", [(-0.06, 0.06), (0.05, 0.06)])
 def test_rejection_sampling_ends(bounds):
     weight = torch.empty(1024, 1024, device="cuda")
-    assert nn.init.trunc_normal_(weight, 0.02, 0.02, *bounds) is weight
+    for each in (weight, nn.Linear(1024, 1024).weight):
+        assert nn.init.trunc_normal_(each, 0.05, 0.02, *bounds) is each
 
 
 def test_a_loop_that_waits_for_convergence_is_stopped(monkeypatch):

@@ -37,4 +37,5 @@ def test_fsdp_keeps_an_eighth(gpu):
         fully_shard(module)
     assert whole - in_use() == 56 << 20
     model(torch.randn(8, 2048, device="cuda")).sum().backward()
-    assert gpu.holds_invented_values(model[0].weight.grad)
+    assert model[0].weight.grad.to_local().shape == (256, 2048)
+    assert gpu.holds_invented_values(model[0].weight)

@@ -76,7 +76,7 @@ def test_checkpointing_lowers_the_peak(reentrant, peak):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_cnn(layout):
+def test_cnn(layout, gpu):
     model = nn.Sequential(
         nn.Conv2d(3, 32, 3, padding=1),
         nn.BatchNorm2d(32),
@@ -90,6 +90,7 @@ def test_cnn(layout):
     assert model(batch).is_contiguous(memory_format=layout)
     model.extend([nn.GroupNorm(4, 16).cuda(), nn.AdaptiveAvgPool2d(3), nn.Flatten()])
     assert train(model, batch) > 0
+    assert gpu.cudnn_call_bytes > batch.nbytes * 32 / 3
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])

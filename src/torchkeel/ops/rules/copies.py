@@ -36,6 +36,9 @@ _MADE_CONTIGUOUS = {
     "im2col": [0],
     "col2im": [0],
     "roll": [0],
+    # cuda/ReflectionPad.cu
+    "reflection_pad2d": [0],
+    "reflection_pad2d_backward": [0],
 }
 # These keep channels last: the position of the argument that chooses the layout, then those copied.
 _MADE_CONTIGUOUS_LIKE = {

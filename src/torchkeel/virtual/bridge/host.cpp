@@ -110,15 +110,13 @@ TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
   library.def("mark_invented(Tensor tensor) -> ()", mark_invented);
 }
 
-TORCHKEEL_EXPORT void torchkeel_make_skippable(const char* name, const char* overload,
-                                               size_t min_bytes) {
+TORCHKEEL_EXPORT void torchkeel_make_skippable(const char* name, size_t min_bytes) {
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
-  c10::OperatorHandle op = find_operator(name, overload);
+  c10::OperatorHandle op = find_operator(name);
   auto kernel = std::make_unique<SkippableWrite>(
       op.getComputedKernelForDispatchKey(c10::DispatchKey::CPU), min_bytes);
-  library.impl(c10::toString(op.operator_name()).c_str(),
-               torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+  library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
 }
 
 // Zeroes a range of private memory, and gives its whole pages back to the system.

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.snapshot.statistics import Stat
 from torchkeel.virtual.gpu import VirtualGpu
@@ -48,7 +50,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
             lambda overflow: overflow.raised and observer(*_observed(overflow.shortage))
         )
 
-    stats = on_device(CachingAllocator.stats)
+    stats = on_device(_stats)
     reset_peaks = on_device(lambda allocator: memory.reset_peaks(allocator.device))
     reset_totals = on_device(lambda allocator: allocator.counters.reset_accumulated())
     free_and_total = on_device(_free_and_total)
@@ -98,6 +100,13 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
             cudaHostUnregister=lambda address: 0,
         ),
     }
+
+
+def _stats(allocator: CachingAllocator) -> dict[str, Any]:
+    stats = allocator.stats()
+    if torch.__version__ < "2.13":  # whose `memory_stats` can't flatten a pool's id
+        stats.pop("reserved_bytes_by_private_pools", None)
+    return stats
 
 
 def _free_and_total(allocator: CachingAllocator) -> tuple[int, int]:

@@ -33,8 +33,12 @@ _DEVICE_AGNOSTIC = {
 }
 # PyTorch would copy a lazily conjugated tensor before handing it to these operators of the bridge.
 _SEE_RAW_TENSORS = ("host_view", "is_invented", "mark_invented")
-_OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized")
+# The operators to refuse for each. Nested tensors are made from dense ones, so there it is all.
 _CONSTRUCTORS = ("aten::empty", "aten::_empty", "aten::_sparse_coo_tensor_with")
+_OTHER_LAYOUTS = {
+    **dict.fromkeys(("Sparse", "SparseCsr", "Quantized"), _CONSTRUCTORS),
+    "NestedTensor": ("aten::",),
+}
 
 _libraries: list[torch.library.Library] = []  # dropping one would undo its registrations
 
@@ -141,9 +145,10 @@ def _refuse_other_layouts(aten: torch.library.Library, gpu: VirtualGpu) -> None:
     def refuse(name: str, *_args: object, **_kwargs: object) -> None:
         raise gpu.findings.refuse(name, "only dense tensors are modelled")
 
-    for layout in _OTHER_LAYOUTS:
-        for name in _torch.names_with_kernel(f"{layout}CPU"):
-            if name.startswith(_CONSTRUCTORS):
+    for layout, prefixes in _OTHER_LAYOUTS.items():
+        names = _torch.names_with_kernel(f"{layout}CPU") | _torch.names_with_kernel(f"{layout}CUDA")
+        for name in names:
+            if name.startswith(prefixes):
                 kernel = functools.partial(refuse, name)
                 aten.impl(name, kernel, f"{layout}CUDA", allow_override=True)
 

@@ -14,10 +14,7 @@ from torchkeel.virtual.stacks import program_frames
 from torchkeel.virtual.values import BLANK, SMALL_BYTES, Values, size_in_bytes
 
 # The in-place operators of which initialisers, casts and loaders are made.
-_WRITES = (
-    *("copy_", "normal_", "uniform_", "fill_.Scalar", "zero_"),
-    *("erfinv_", "mul_.Tensor", "div_.Tensor", "add_.Tensor", "clamp_"),
-)
+_WRITES = ("copy_", "normal_", "uniform_")
 _HANDLE_WEIGHTS = {"__init__", "reset_parameters", "_init_weights", "_apply", "load_state_dict"}
 # It reads checkpoints on threads of its own, whose stacks show no module.
 _WEIGHT_LOADERS = {"transformers.core_model_loading"}
@@ -26,23 +23,26 @@ _WEIGHT_LOADERS = {"transformers.core_model_loading"}
 def install(library: torch.library.Library, values: Values, findings: Findings) -> None:
     def skip_host_write(target: torch.Tensor, source: torch.Tensor | None) -> bool:
         with _torch.without_torch_function(), _torch.without_dispatch_modes():
-            if not values.state(target):
-                copies_invented = source is not None and values.state(source)
-                if not copies_invented and not any(map(_handles_weights, program_frames())):
-                    return False
-                if not copies_invented:
+            was_invented = values.state(target) is not None
+            stays_invented = was_invented if source is None else values.state(source) is not None
+            if not stays_invented and not any(map(_handles_weights, program_frames())):
+                return False
+            if not was_invented:
+                if not stays_invented:
                     findings.guess("weights", "large weights on the host were left as zeros")
                 leave_unwritten(target)
                 values.mark(target, BLANK)
-                return True
-            # What replaces invented values matters again, unless it is a model's as well.
-            replaced = source is not None and not values.state(source)
-            return not replaced or any(map(_handles_weights, program_frames()))
+            return True
 
+    def skips_sampling(tensor: torch.Tensor) -> bool:
+        large = tensor.is_cpu and size_in_bytes(tensor) > SMALL_BYTES
+        return large and skip_host_write(tensor, None)
+
+    # It draws until every element is in range, which zeros may never be.
+    _torch.guard_truncated_normal(skips_sampling)
     library.impl("skip_host_write", skip_host_write, "CUDA")
-    for write in _WRITES:
-        name, _, overload = write.partition(".")
-        bridge.make_skippable(f"aten::{name}".encode(), overload.encode(), SMALL_BYTES)
+    for name in _WRITES:
+        bridge.make_skippable(f"aten::{name}".encode(), SMALL_BYTES)
 
 
 def leave_unwritten(tensor: torch.Tensor) -> None:
