@@ -7,6 +7,8 @@ import pytest
 
 from torchkeel import virtual
 
+gc.disable()  # or else one check could free the garbage of another while it measures
+
 GPU = virtual.activate(
     os.environ.get("CHECK_CARD", "a100-80gb"),
     compute_values=os.environ["CHECK_MODE"] == "computing",
@@ -29,7 +31,6 @@ def peak():
     import torch
 
     def measure(function, *args, **kwargs):
-        gc.collect(1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
         function(*args, **kwargs)

@@ -36,7 +36,7 @@ def bypass_nvml(device_count: int, refuse: Callable[..., object]) -> None:
 
 
 def replace_storage_sharing(share: Callable[..., object]) -> None:
-    torch.UntypedStorage._share_cuda_ = share  # type: ignore[method-assign,assignment]
+    torch.UntypedStorage._share_cuda_ = share  # type: ignore[method-assign]
 
 
 def guard_truncated_normal(skips: Callable[[torch.Tensor], bool]) -> None:

@@ -78,6 +78,8 @@ class Executor:
             findings.cudnn_call_bytes = max(findings.cudnn_call_bytes, size)
         if findings.guessed_sizes:
             read = {_torch.storage_address(tensor) for tensor in call.inputs}
+            if upper_bounds.was_sized_by_guess(call, self.values):  # through the mask's nonzero
+                read.add(findings.guessed_sizes.latest)
             made = {_torch.storage_address(t): t.shape for t in tensors_in([call.targets, results])}
             findings.guessed_sizes.follow(read, [(a, made[a]) for a in made.keys() - read])
 

@@ -8,6 +8,7 @@ class GuessedSizes:
 
     def __init__(self) -> None:
         self.just_guessed = False
+        self.latest = 0  # the address of the last block sized by a guess
         self._extents: dict[int, int] = {}  # the guessed dimension of the block at each address
 
     def __bool__(self) -> bool:
@@ -20,6 +21,8 @@ class GuessedSizes:
         """
         extents = {self._extents[address] for address in read if address in self._extents}
         for address, shape in made:
+            if self.just_guessed:
+                self.latest = address
             candidates = [max(shape, default=0)] if self.just_guessed else extents
             for extent in candidates:
                 if address and extent > 1 and any(size % extent == 0 for size in shape):

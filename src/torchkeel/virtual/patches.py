@@ -10,6 +10,7 @@ import torch
 from torchkeel.base.import_hook import when_imported
 from torchkeel.virtual import _torch, native
 from torchkeel.virtual.gpu import VirtualGpu
+from torchkeel.virtual.stacks import program_frames
 
 # Higher-order operators use Dynamo to capture their functions, and then run them eagerly.
 _NEED_TRACING = ("torch._higher_order_ops.", "torch.nn.attention.")
@@ -102,7 +103,8 @@ def _compile_nothing(gpu: VirtualGpu) -> None:
     def compile_eagerly(model: Any = None, *, disable: bool = False, **options: Any) -> Any:
         if model is None:
             return functools.partial(compile_eagerly, disable=disable, **options)
-        if sys._getframe(1).f_globals.get("__name__", "").startswith(_NEED_TRACING):
+        callers = [frame.f_globals.get("__name__", "") for frame in program_frames()[:2]]
+        if any(caller.startswith(_NEED_TRACING) for caller in callers):  # Lightning may be between
             return compile_for_real(model, disable=disable, **options)
         if disable:
             return model

@@ -137,7 +137,7 @@ def test_compile_runs_eagerly_and_is_noted(gpu):
     assert compiled._orig_mod is model
     assert train(compiled, torch.randn(512, 1024, device="cuda")) > 0
     assert torch.compile(dynamic=True)(lambda x: x + 1)(torch.ones(1, device="cuda")).item() == 2
-    assert [line.filename for line in gpu.compiled_at][-2:] == [__file__] * 2
+    assert [line.filename for line in gpu.compiled_at] == [__file__] * 2
 
 
 def test_models_can_be_copied_saved_and_loaded():

@@ -173,6 +173,8 @@ def _history_bindings(memory: Memory) -> dict[str, object]:
         "_cuda_memorySnapshot": snapshot,
         "_cuda_allocationTraceback": traceback,
         "_cuda_setMemoryMetadata": lambda text: metadata.__setitem__(0, text),
+        "_cuda_memoryMetadataSupported": lambda: False,
+        "_cuda_annotateMemory": lambda *_: None,
         "_cuda_getMemoryMetadata": lambda: metadata[0],
     }
 
