@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from torchkeel.base.errors import InputError, UnsupportedError, UsageError
 from torchkeel.base.files import STDOUT, write_json
+from torchkeel.base.text import tell
 from torchkeel.cli import options
 from torchkeel.cli.exit_code import ExitCode
 from torchkeel.hardware.catalog import find_profile
@@ -106,28 +107,30 @@ def _check(arguments: argparse.Namespace, command: list[str]) -> None:
 
 
 def _write_outputs(plan: "Plan", arguments: argparse.Namespace) -> None:
-    from torchkeel.base.text import tell
     from torchkeel.plan.description import describe_plan
-    from torchkeel.report.html import write_page
     from torchkeel.report.plan_terminal import show_plan
-    from torchkeel.snapshot.writing import save
 
     description = describe_plan(plan)
+    try:
+        if arguments.json is not None:
+            write_json(arguments.json, description)
+        if arguments.record or arguments.html:
+            _write_recordings(plan, arguments.record, arguments.html)
+    finally:  # a full disk mustn't cost the verdict too
+        show_plan(description, plan.usages[0].analysis if plan.usages else None)
+
+
+def _write_recordings(plan: "Plan", record: str | None, html: str | None) -> None:
+    from torchkeel.report.html import write_page
+    from torchkeel.snapshot.writing import save
+
     analyses = [usage.analysis for usage in plan.usages if usage.analysis]
-    show_plan(description, analyses[0] if analyses else None)
-    if arguments.json is not None:
-        write_json(arguments.json, description)
-    if not analyses and (arguments.record or arguments.html):
+    if not analyses:
         tell("nothing was recorded, so there is no snapshot or page")
-        return
-    if arguments.html is not None:
-        write_page(analyses, arguments.html)
-    if arguments.record is not None:
-        recorded = [usage for usage in plan.usages if usage.snapshot]
-        stem, suffix = os.path.splitext(arguments.record)
-        for index, usage in enumerate(recorded[:1] if arguments.record == STDOUT else recorded):
-            assert usage.snapshot
-            save(
-                usage.snapshot,
-                f"{stem}.pid{usage.evidence.pid}{suffix}" if index else arguments.record,
-            )
+    elif html:
+        write_page(analyses, html)
+    if record:
+        stem, suffix = os.path.splitext(record)
+        snapshots = [(each.evidence.pid, each.snapshot) for each in plan.usages if each.snapshot]
+        for index, (pid, snapshot) in enumerate(snapshots[:1] if record == STDOUT else snapshots):
+            save(snapshot, f"{stem}.pid{pid}{suffix}" if index else record)

@@ -8,11 +8,13 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from torchkeel.plan.guard.changes import Change
+from torchkeel.plan.guard.changes import Change, Holds
 from torchkeel.snapshot.model import Frame
 from torchkeel.virtual.findings import Guess, Overflow, Unsupported
 
 AUDIT = "TORCHKEEL_PLAN_AUDIT"  # set if each process has to report its own changes to files
+
+Ending = Literal["steps", "file", "checkpoint", "out_of_memory", "signal", "exit"]
 
 _Socket = socket.socket  # the program may replace it
 
@@ -20,8 +22,7 @@ _Socket = socket.socket  # the program may replace it
 class Stop(NamedTuple):
     """Ends the plan. It is never answered, so its sender goes no further."""
 
-    reason: Literal["steps", "file", "checkpoint", "out_of_memory", "signal", "exit"]
-    pid: int | None = None
+    reason: Ending
     line: Frame | None = None
     change: Change | None = None
 
@@ -31,7 +32,7 @@ class Ask(NamedTuple):
 
     change: Change
     thread: int
-    holds: Literal["weights", "genuine"] | None = None
+    holds: Holds = None
 
 
 class Wait(NamedTuple):
@@ -59,6 +60,7 @@ class Evidence:
     peak_reserved: int = 0
     steps: int = 0
     weights_since: float | None = None  # when it first had parameters or used the GPU
+    host_has_invented_values: bool = False
     until: float = field(default=0.0, compare=False)
     snapshot: dict[str, Any] | None = None
     history_is_cut: bool = False
@@ -72,7 +74,7 @@ class Evidence:
     compiled_at: list[Frame] = field(default_factory=list)
     cudnn_call_bytes: int = 0
     nccl_groups: int = 0
-    withheld: list[str] = field(default_factory=list)  # uploads and trackers
+    withheld: list[str] = field(default_factory=list)  # calls that would have changed the hub
 
 
 Message = Stop | Ask | Wait | Halted | Evidence
@@ -83,11 +85,15 @@ def post(address: str, message: Message) -> socket.socket:
     try:
         connection.settimeout(None)
         connection.connect(address)
-        connection.sendall(pickle.dumps(message), socket.MSG_NOSIGNAL)
+        send(connection, message)
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+def send(connection: socket.socket, value: object) -> None:
+    connection.sendall(pickle.dumps(value), socket.MSG_NOSIGNAL)
 
 
 def receive(connection: socket.socket) -> Any:

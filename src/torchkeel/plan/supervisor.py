@@ -13,22 +13,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
 
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.launch.program import environment_for
 from torchkeel.plan import processes
 from torchkeel.plan.allowances import context_allowance
-from torchkeel.plan.guard import syscalls
+from torchkeel.plan.guard import leftovers, syscalls
 from torchkeel.plan.guard.caches import Caches
 from torchkeel.plan.guard.ledger import Ledger
-from torchkeel.plan.guard.leftovers import remove_leftovers, remove_temporaries
 from torchkeel.plan.inside.uploads import tracker_settings
-from torchkeel.plan.messages import AUDIT, Ask, Evidence, Halted, Stop, Wait, receive
+from torchkeel.plan.messages import AUDIT, Ask, Evidence, Halted, Stop, Wait, receive, send
+from torchkeel.snapshot.model import Frame
 
 _RUNTIME = "torchkeel.plan.inside.runtime"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_HALT_SECONDS = 2  # for a process to hear of the end, before its held calls are made to fail
+_HALT_SECONDS = 2  # for a process to hear of the end, before the calls that we hold are refused
 _REPORT_SECONDS = 60
 
 
@@ -36,11 +35,11 @@ _REPORT_SECONDS = 60
 class Request:
     command: list[str]
     profile: DeviceProfile
-    steps: int | None = 5
-    conf: str | None = None
-    keep_going: bool = False
-    allow_writes: Sequence[str] = ()
-    stdout: int | None = None  # where the program's output goes, if not to ours
+    steps: int | None
+    conf: str | None
+    keep_going: bool
+    allow_writes: Sequence[str]
+    stdout: int | None  # where the program's output goes, if not to ours
 
 
 @dataclass
@@ -54,55 +53,65 @@ class Outcome:
 
 def supervise(request: Request) -> Outcome:
     """Call it from the main thread of a process that has no other children."""
-    ledger = Ledger(Caches(os.environ, os.getcwd()), request.allow_writes)
-    with tempfile.TemporaryDirectory(prefix="torchkeel-", ignore_cleanup_errors=True) as scratch:
-        supervisor = _Supervisor(request, ledger, scratch)
-        outcome = supervisor.run()
-    outcome.removed = supervisor.tidy_up()
-    return outcome
+    processes.adopt_orphans()
+    supervisor = _Supervisor(request)
+    with _on_signals(lambda: supervisor.end(Stop("signal"))):
+        try:
+            with tempfile.TemporaryDirectory(prefix="torchkeel-") as scratch:
+                outcome = supervisor.run(scratch)
+        finally:
+            removed = supervisor.tidy_up()
+    return dataclasses.replace(outcome, removed=removed)
 
 
 class _Supervisor:
-    def __init__(self, request: Request, ledger: Ledger, scratch: str) -> None:
-        self._request, self._ledger, self._scratch = request, ledger, scratch
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._listener: syscalls.Listener | None = None
         self._changed = threading.Condition()  # guards all that follows
+        self._ledger = Ledger(Caches(os.environ, os.getcwd()), request.allow_writes)
         self._stop: Stop | None = None
         self._exit_status: int | None = None
         self._culprit = 0  # the thread that was about to harm a file
         self._held: list[syscalls.Request] = []
-        self._waiting: set[int] = set()
-        self._lines: dict[int, Any] = {}  # of the processes that have halted
+        self._waiting: dict[socket.socket, int] = {}  # each living Python, by its connection
+        self._halted: dict[int, Frame | None] = {}
         self._evidence: dict[int, Evidence] = {}
-        self._files: dict[str, set[str]] = {"weights": set(), "genuine": set()}
-        self._listener: syscalls.Listener | None = None
 
-    def run(self) -> Outcome:
-        processes.adopt_orphans()
-        with _serving(self._scratch, self._serve) as address, _on_signals(self._interrupt):
-            # On a thread of its own, since the filter stays on the thread that sets it.
+    def run(self, scratch: str) -> Outcome:
+        with _serving(scratch, self._serve) as address:
+            # On a thread of its own, since the kernel's filter stays on the thread that sets it.
             with ThreadPoolExecutor(1) as starter:
-                program = starter.submit(self._start, address).result()
+                program = starter.submit(self._start, address, scratch).result()
             try:
                 if self._listener:
                     _in_background(self._watch_calls, self._listener)
                 _in_background(processes.reap, program, self._exited)
                 with self._changed:
-                    self._changed.wait_for(lambda: self._stop)
-                self._collect()
-                return self._outcome()
+                    while self._stop is None:
+                        self._changed.wait(0.1)  # a signal may go to another thread
+                    self._collect_evidence()
+                    return self._outcome(program.pid)
             finally:
+                self.end(Stop("signal"))
                 processes.kill_descendants()
 
-    def tidy_up(self) -> list[str]:
-        times = [each.weights_since for each in self._evidence.values() if each.weights_since]
-        weights, genuine = self._files["weights"], self._files["genuine"]
-        if self._exit_status is None or self._exit_status < 0:
-            remove_temporaries(self._ledger)
-        return remove_leftovers(
-            self._ledger, weights_since=min(times, default=None), weights=weights, genuine=genuine
-        )
+    def end(self, stop: Stop) -> None:
+        with self._changed:
+            if self._stop is None:
+                self._stop = stop
+                for connection in self._waiting:
+                    self._answer(connection)
+                self._changed.notify_all()
 
-    def _start(self, address: str) -> subprocess.Popen[bytes]:
+    def tidy_up(self) -> list[str]:
+        evidence, status = self._evidence.values(), self._exit_status
+        leftovers.remove_temporaries(self._ledger, was_killed=status is None or status < 0)
+        since = min((each.weights_since for each in evidence if each.weights_since), default=None)
+        any_format = any(each.host_has_invented_values or not each.is_final for each in evidence)
+        return leftovers.remove_checkpoints(self._ledger, since, any_format=any_format)
+
+    def _start(self, address: str, scratch: str) -> subprocess.Popen[bytes]:
         request = self._request
         options = {
             "address": address,
@@ -112,7 +121,7 @@ class _Supervisor:
             "conf": request.conf,
             "keep_going": request.keep_going,
         }
-        environment = environment_for(options, _RUNTIME) | tracker_settings(self._scratch)
+        environment = environment_for(options, _RUNTIME) | tracker_settings(scratch)
         self._listener = syscalls.watch_this_thread()
         environment[AUDIT] = "" if self._listener else "1"
         return processes.spawn(request.command, environment, request.stdout)
@@ -133,81 +142,74 @@ class _Supervisor:
                     self._held.append(request)
 
     def _admit(self, ask: Ask) -> bool:
-        if self._stop:
-            return False
-        if harm := self._ledger.admit(ask.change, of_weights=ask.holds == "weights"):
+        if self._stop is None and (harm := self._ledger.admit(ask.change, ask.holds)):
             self._culprit = ask.thread
-            self._end(Stop("file", change=harm))
-            return False
-        if ask.holds:
-            self._files[ask.holds].add(os.path.realpath(ask.change.path))
-        return True
+            self.end(Stop("file", change=harm))
+        return self._stop is None
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            message = receive(connection)
+        with connection:
+            with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+                message = receive(connection)
+                with self._changed:
+                    if self._take(message, connection):
+                        self._answer(connection)
+                    self._changed.notify_all()
+                connection.recv(1)  # until the sender is done, or dead
             with self._changed:
-                is_answered = self._take(message)
+                self._waiting.pop(connection, None)
                 self._changed.notify_all()
-                if isinstance(message, Wait):
-                    self._changed.wait_for(lambda: self._stop)
-            if is_answered:
-                connection.sendall(pickle.dumps(self._culprit))
-            connection.recv(1)  # until the sender is done, or dead
 
-    def _take(self, message: object) -> bool:
-        """Returns whether its sender may go on."""
+    def _take(self, message: object, connection: socket.socket) -> bool:
+        """Returns whether to answer now."""
         match message:
             case Stop():
-                self._end(message)
+                self.end(message)
                 return False
             case Ask():
                 return self._admit(message)
             case Wait():
-                self._waiting.add(message.pid)
+                self._waiting[connection] = message.pid
+                return self._stop is not None
             case Halted():
-                self._lines[message.pid] = message.line
+                self._halted[message.pid] = message.line
             case Evidence() if not self._has_reported(message.pid):
                 self._evidence[message.pid] = message
         return True
 
+    def _answer(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            send(connection, self._culprit)
+
     def _has_reported(self, pid: int) -> bool:
         return pid in self._evidence and self._evidence[pid].is_final
-
-    def _end(self, stop: Stop) -> None:
-        with self._changed:
-            self._stop = self._stop or stop
-            self._changed.notify_all()
-
-    def _interrupt(self) -> None:
-        self._end(Stop("signal"))
 
     def _exited(self, status: int) -> None:
         with self._changed:
             if self._stop is None:
                 self._exit_status = status
-                self._end(Stop("exit"))
+                self.end(Stop("exit"))
 
-    def _collect(self) -> None:
-        """Wait for the evidence of each process that is still there."""
+    def _collect_evidence(self) -> None:
         started = time.monotonic()
-        with self._changed:
-            while (waited := time.monotonic() - started) < _REPORT_SECONDS:
-                late = [pid for pid in self._waiting if not self._has_reported(pid)]
-                if not (late := list(filter(processes.is_running, late))):
-                    return
-                # Native code may be held with the GIL, which its process needs in order to report.
-                if waited > _HALT_SECONDS and self._listener and set(late) - set(self._lines):
-                    while self._held:
-                        self._listener.answer(self._held.pop(), allow=False)
-                self._changed.wait(0.1)
+        while (waited := time.monotonic() - started) < _REPORT_SECONDS:
+            late = {pid for pid in self._waiting.values() if not self._has_reported(pid)}
+            if not late:
+                return
+            # Native code may be held with the GIL, which its process needs in order to report.
+            if waited > _HALT_SECONDS and self._listener and late - self._halted.keys():
+                while self._held:
+                    self._listener.answer(self._held.pop(), allow=False)
+            self._changed.wait(0.1)
 
-    def _outcome(self) -> Outcome:
+    def _outcome(self, program_pid: int) -> Outcome:
         assert self._stop
         stop = self._stop
         if stop.reason == "file":
-            lines = (self._lines.get(pid) for pid in processes.lineage(self._culprit))
+            lines = map(self._halted.get, processes.lineage(self._culprit))
             stop = stop._replace(line=next(filter(None, lines), None))
+        if self._exit_status == 0 and program_pid in self._evidence:
+            self._evidence[program_pid].died_of = None  # test runners keep errors that they expect
         evidence = list(self._evidence.values())
         return Outcome(stop, self._exit_status, evidence, guard_sees_all=bool(self._listener))
 
@@ -237,7 +239,7 @@ def _serving(folder: str, serve: Callable[[socket.socket], object]) -> Iterator[
 @contextlib.contextmanager
 def _on_signals(act: Callable[[], object]) -> Iterator[None]:
     wanted = [number for number in _SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda *_: _in_background(act)) for number in wanted}
+    before = {number: signal.signal(number, lambda *_: act()) for number in wanted}
     try:
         yield
     finally:

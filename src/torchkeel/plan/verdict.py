@@ -64,11 +64,11 @@ def judge(outcome: Outcome, profile: DeviceProfile) -> Plan:
     usages = [Usage(each, profile) for each in used]
     reasons = [reason for usage in usages for reason in _from_memory(usage, outcome)]
     reasons += _from_unsupported_calls(outcome)
-    if outcome.exit_status:
+    if failure := _failure(outcome):
         # What a program that broke off never got to do is no news.
         reasons = [reason for reason in reasons if reason.code in _EXPLAIN_A_FAILURE]
         if not any(_explains_failure(reason, outcome) for reason in reasons):
-            reasons.append(_failure(outcome.exit_status))
+            reasons.append(failure)
     elif not usages and not reasons:
         reasons.append(_unused(outcome))
     else:
@@ -96,7 +96,7 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
         text = f"Process {evidence.pid} was killed before it could report: it may have needed more."
         yield _doubt("lost", text)
         return
-    ended_well = not outcome.exit_status and stop.reason != "out_of_memory"
+    ended_well = not (outcome.exit_status or evidence.died_of) and stop.reason != "out_of_memory"
     if evidence.overflows and not usage.has_recovered(ended_well=ended_well):
         yield _overflow(usage)
         return
@@ -140,7 +140,8 @@ def _growth(usage: Usage) -> Reason:
     where = f", most of it at {place(site)}" if site else ""
     text = (
         f"Memory still grows by {size(rate)} a step{where}. That would fill the card in about "
-        f"{max(usage.headroom_bytes, 0) // rate + 1:,} more. If it levels off, more --steps will tell."
+        f"{max(usage.headroom_bytes, 0) // rate + 1:,} more steps. If it levels off, a plan of "
+        "more --steps will show that."
     )
     return _doubt("growth", text, site)
 
@@ -194,7 +195,16 @@ def _unused(outcome: Outcome) -> Reason:
     return _doubt("gpu_unused", text)
 
 
-def _failure(status: int) -> Reason:
+def _failure(outcome: Outcome) -> Reason | None:
+    status = outcome.exit_status
+    if not status:
+        # A shell's pipe, or its next command, hides the status of the process that matters.
+        used = [each for each in outcome.evidence if each.peak_reserved] or outcome.evidence
+        dead = [each for each in used if each.died_of and outcome.stop.reason != "signal"]
+        if not dead:
+            return None
+        text = f"{dead[0].program or 'Python'} (process {dead[0].pid}) ended with an error."
+        return Reason(Verdict.FAILED, "failed", text)
     if status > 0:
         return Reason(Verdict.FAILED, "failed", f"The program exited with status {status}.")
     text = f"The program was killed by signal {-status} ({signal.strsignal(-status)})."

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TextIO
 
-from rich.console import Console, Group, RenderableType
+from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -26,26 +26,23 @@ _LISTED_PATHS = 5
 
 def show_plan(plan: Description, peak: DeviceAnalysis | None, file: TextIO | None = None) -> None:
     """`peak` is the analysis of the first of the plan's devices."""
-    file = file or sys.stderr
-    console = Console(file=file, highlight=False, width=None if file.isatty() else 120)
-    bar = "\N{FULL BLOCK}" if console.encoding.startswith("utf") else "#"
+    terminal.print_parts(lambda bar: _parts(plan, peak, bar), file or sys.stderr)
+
+
+def _parts(plan: Description, peak: DeviceAnalysis | None, bar: str) -> list[RenderableType]:
     parts: list[RenderableType] = [""]
     if peak and peak.peak_allocated_bytes:
         title = Text.assemble(("At the peak", "bold"), f" ({wording.when(peak, peak.peak)})")
-        parts += [title, terminal._holders(peak), "", terminal._kinds(peak, bar), ""]
+        parts += [title, terminal.holders_table(peak), "", terminal.kinds_table(peak, bar), ""]
     if plan["guesses"]:
-        parts += [_title("Guesses that the program saw"), _guesses(plan["guesses"]), ""]
+        parts += [_title("Guesses that the program saw"), *_guesses(plan["guesses"]), ""]
     if notes := list(_notes(plan)):
         parts += [_title("Notes"), *map(_paragraph, notes), ""]
     for device in plan["devices"]:
         if device["peak_reserved_bytes"]:
             parts += [_title(_budget_title(plan, device)), _budget(plan, device), ""]
     parts.append(Text(printable(_headline(plan)), _STYLES.get(plan["verdict"], "bold red")))
-    parts += map(_paragraph, _explanation(plan))
-    with console.capture() as capture:
-        console.print(Group(*parts))
-    text = "\n".join(line.rstrip() for line in capture.get().rstrip().split("\n"))
-    print(text.encode(console.encoding, "backslashreplace").decode(console.encoding), file=file)
+    return [*parts, *map(_paragraph, _explanation(plan, peak))]
 
 
 def _title(text: str) -> Text:
@@ -60,15 +57,17 @@ def _place(site: Description | None) -> str:
     return wording.place(Frame(**site) if site else None)
 
 
-def _guesses(guesses: list[Description]) -> Table:
-    columns = Column(overflow="fold"), Column(overflow="fold"), Column(justify="right")
-    table = Table(*columns, box=None, show_header=False)
+def _guesses(guesses: list[Description]) -> Iterator[Padding]:
+    weights: dict[str, dict[str, None]] = {}  # every layer has its line, so they share a row
     for guess in guesses:
-        line = Text(_place(guess["site"]))
-        if guess["through"]:
-            line.append(f"\n  through {_place(guess['through'])}", "dim")
-        table.add_row(line, Text(printable(guess["description"])), count(guess["count"], "time"))
-    return table
+        if guess["kind"] == "weights":
+            weights.setdefault(guess["description"], {})[_place(guess["site"])] = None
+            continue
+        through = f", through {_place(guess['through'])}" if guess["through"] else ""
+        times = count(guess["count"], "time")
+        yield _paragraph(f"{_place(guess['site'])}: {guess['description']} ({times}{through})")
+    for description, places in weights.items():
+        yield _paragraph(f"{', '.join(places)}: {description}")
 
 
 def _budget_title(plan: Description, device: Description) -> str:
@@ -115,9 +114,14 @@ def _headline(plan: Description) -> str:
     return f"Fits on {card}, with {size(headroom) if headroom > 0 else 'little'} to spare."
 
 
-def _explanation(plan: Description) -> Iterator[str]:
+def _explanation(plan: Description, peak: DeviceAnalysis | None) -> Iterator[str]:
     yield from (reason["text"] for reason in plan["reasons"])
     codes = {reason["code"] for reason in plan["reasons"]}
+    if "out_of_memory" in codes and peak:
+        kind, held = max(peak.peak.kinds.items(), key=lambda item: item[1])
+        is_telling = held > plan["devices"][0]["out_of_memory"][-1]["requested_bytes"]
+        if is_telling and (remedy := wording.remedy(kind)):
+            yield f"The largest share is {wording.kind_name(kind)}, {size(held)}: {remedy}."
     if codes & {"out_of_memory", "guessed_size", "margin"}:
         yield _other_cards(plan)
     elif overflows := plan["devices"][0]["out_of_memory"]:

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Sequence
 
 from torchkeel.plan.guard.caches import Caches, is_within
-from torchkeel.plan.guard.changes import Change
+from torchkeel.plan.guard.changes import Change, Holds
 
 # Names for the kernel, or for a descriptor that the program was given.
 _NOT_FILES = ("/proc/", "/sys/", "/dev/fd/", "/dev/stdout", "/dev/stderr")
@@ -16,13 +16,13 @@ class Ledger:
     def __init__(self, caches: Caches, allowed: Sequence[str] = ()) -> None:
         self.caches = caches
         self.created: set[str] = set()
+        self.weights: set[str] = set()
+        self.genuine: set[str] = set()
+        self.drafts: set[str] = set()  # which were to be renamed over a file of the user's
         self._allowed = [os.path.realpath(path) for path in allowed]
 
-    def admit(self, change: Change, *, of_weights: bool = False) -> Change | None:
-        """Note a change that may go ahead, or else return the harm that it would do.
-
-        A file of weights is no cache, wherever it is.
-        """
+    def admit(self, change: Change, holds: Holds = None) -> Change | None:
+        """Note a change that may go ahead, or else return the harm that it would do."""
         if change.action == "link":
             self._link(_entry(change.path), _entry(change.destination))
             return None
@@ -30,17 +30,24 @@ class Ledger:
             return None
         follows = change.action in _FOLLOWS_LINKS
         path = os.path.realpath(change.path) if follows else _entry(change.path)
+        if follows and os.path.isdir(path):  # which fails
+            return None
         if not os.path.lexists(path):
             if follows or change.action == "create":
                 self.created.add(path)
-        elif change.action != "create" and self._is_protected(path, of_weights):
+        elif change.action != "create" and self._is_protected(path, holds == "weights"):
             return Change(change.action, path)
         elif change.action == "rename":
             return self._rename(path, _entry(change.destination))
+        if holds:
+            (self.weights if holds == "weights" else self.genuine).add(path)
+        elif follows:
+            self.genuine.discard(path)
         return None
 
-    def _is_protected(self, path: str, of_weights: bool = False) -> bool:
-        if path in self.created or any(is_within(path, allowed) for allowed in self._allowed):
+    def _is_protected(self, path: str, against_weights: bool) -> bool:
+        """Invented weights replace nothing, not even in a cache or where writes are allowed."""
+        if path in self.created:
             return False
         try:
             status = os.lstat(path)
@@ -49,15 +56,22 @@ class Ledger:
         if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
             return False
         is_lock = path.endswith(".lock") and status.st_size == 0
-        return not is_lock and (of_weights or path not in self.caches)
+        is_allowed = any(is_within(path, allowed) for allowed in self._allowed)
+        return against_weights or not (is_lock or is_allowed or path in self.caches)
 
     def _rename(self, source: str, destination: str) -> Change | None:
-        if self._is_protected(destination):
+        if self._is_protected(destination, source in self.weights):
+            self.drafts.add(source)
             return Change("overwrite", destination)
-        # The old names stay, in case the call fails.
-        inside = self.created if os.path.isdir(source) else self.created & {source}
-        moved = [path for path in inside if is_within(path, source)]
-        self.created.update(destination + path[len(source) :] for path in moved)
+        replaces_an_old_file = os.path.lexists(destination) and destination not in self.created
+        if replaces_an_old_file or source not in self.created:
+            self.created.discard(destination)  # or we might remove it
+            return None
+        for paths in (self.created, self.weights, self.genuine):
+            inside = paths if os.path.isdir(source) else paths & {source}
+            moved = [path for path in inside if is_within(path, source)]
+            # The old names stay, in case the call fails.
+            paths.update([destination + path[len(source) :] for path in moved])
         return None
 
     def _link(self, source: str, destination: str) -> None:

@@ -8,68 +8,73 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from torchkeel.plan.guard.caches import is_within
 from torchkeel.plan.guard.ledger import Ledger
 
 _SAMPLE_BYTES = 8192
-_NO_WEIGHTS = re.compile(r"\.(png|jpe?g|gif|pdf|pyc|so|o|json\.gz|txt|log|csv|jsonl?)$")
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp)$")
+_NO_WEIGHTS = re.compile(r"\.(png|jpe?g|gif|pdf|pyc|so|o|json\.gz|txt|log|csv|jsonl?)$")
+_MEMORY_SNAPSHOT = re.compile(rb"\x80.{,24}segments", re.DOTALL)
 _TRACKER_LOG = re.compile(r"/events\.out\.tfevents\.[^/]*$")
 _MAPPED_DATASET = re.compile(r"/cache-[^/]*\.arrow$")  # which `datasets` would trust next time
-# The names that tempfile, its Rust namesake, multiprocessing and PyTorch's shared memory make up.
+_CHECKPOINT_FOLDER = re.compile(r"check_?point|ckpt|step|epoch|iter|best|last|final|\d", re.I)
+# The names that tempfile, its Rust namesake and multiprocessing make up.
 _TEMPORARY = re.compile(r"/(tmp\w{8}|\.tmp\w{6}|pymp-\w{8})(?=/|$)")
 _SHARED_MEMORY = re.compile(r"/dev/shm/(torch_|sem\.|psm_|pym)")
-_CHECKPOINT_FOLDER = re.compile(r"check_?point|ckpt|step|epoch|iter|best|last|final|\d", re.I)
 
 
-def remove_leftovers(
-    ledger: Ledger, *, weights_since: float | None, weights: Container[str], genuine: Container[str]
-) -> list[str]:
-    """Returns what the user would miss, outermost paths only.
+def remove_temporaries(ledger: Ledger, *, was_killed: bool) -> None:
+    """Tidy up for a program that had no time to. Its tracker of shared memory never has."""
+    made = ledger.created
 
-    `weights` and `genuine` are the files whose writers told us which they are.
+    def is_temporary(path: str) -> bool:
+        return any(path[: found.end()] in made for found in _TEMPORARY.finditer(path))
+
+    _remove(filter(_SHARED_MEMORY.match, made))
+    if was_killed:
+        _remove([*filter(is_temporary, made), *(ledger.drafts & made)])
+
+
+def remove_checkpoints(ledger: Ledger, since: float | None, *, any_format: bool) -> list[str]:
+    """Returns the outermost paths that it removed.
+
+    There were no weights before `since`. Unless invented values reached the host (`any_format`),
+    only a file that is named like a checkpoint can be one.
     """
     made = {path for path in ledger.created if os.path.lexists(path)}
-    suspects = {
+    unknown = () if since is None else made - ledger.genuine
+    suspects = ledger.weights | {
         path
-        for path in made
-        if path in weights or (path not in genuine and _is_suspect(path, ledger, weights_since))
+        for path in unknown
+        if (any_format or _WEIGHTS.search(path)) and _may_hold_weights(path, ledger, since or 0)
     }
     # Trainers resume from the newest folder, and would fail on one that has lost its weights.
     folders = {_checkpoint_folder(path, made) for path in suspects} - {""}
-    doomed = suspects | {path for path in made if any(is_within(path, f) for f in folders)}
+    doomed = {p for p in made if p in suspects or any(is_within(p, f) for f in folders)}
     doomed |= {path for path in made if os.path.realpath(path) in doomed}
-    doomed |= set(filter(_TRACKER_LOG.search, made))
-    removed = _remove(doomed)
+    removed = _remove([*doomed, *filter(_TRACKER_LOG.search, made)])
     return sorted(path for path in removed if os.path.dirname(path) not in removed)
 
 
-def remove_temporaries(ledger: Ledger) -> None:
-    """Tidy up after a program that was given no time to."""
-    _remove(
-        path
-        for path in ledger.created
-        if any(path[: at.end()] in ledger.created for at in _TEMPORARY.finditer(path))
-        or _SHARED_MEMORY.match(path)
-    )
-
-
-def _is_suspect(path: str, ledger: Ledger, weights_since: float | None) -> bool:
-    if weights_since is None or _NO_WEIGHTS.search(path):
-        return False
-    if path in ledger.caches and not _MAPPED_DATASET.search(path):
+def _may_hold_weights(path: str, ledger: Ledger, since: float) -> bool:
+    if _NO_WEIGHTS.search(path) or (path in ledger.caches and not _MAPPED_DATASET.search(path)):
         return False
     try:
         status = os.lstat(path)
-        # The clock of a file system is coarse, and may be another machine's.
-        if not stat.S_ISREG(status.st_mode) or status.st_ctime < weights_since - 0.01:
+        if not stat.S_ISREG(status.st_mode) or status.st_ctime < since:
             return False
         with open(path, "rb") as file:
-            return bool(_WEIGHTS.search(path)) or b"\0" in file.read(_SAMPLE_BYTES)
+            start = file.read(_SAMPLE_BYTES)
     except OSError:
         return False
+    return bool(_WEIGHTS.search(path)) or not (_is_text(start) or _MEMORY_SNAPSHOT.match(start))
+
+
+def _is_text(start: bytes) -> bool:
+    # The sample may end in the middle of a character.
+    return b"\0" not in start and len(start.decode(errors="ignore").encode()) >= len(start) - 3
 
 
 def _checkpoint_folder(path: str, made: set[str]) -> str:

@@ -2,29 +2,36 @@
 
 Both write from native code while they hold the GIL, and safetensors writes under another name
 first. Asking here ends a plan on the user's line, before any of that.
+
+Saving would give invented weights real bytes, so a large checkpoint is written hollow: as a sparse
+file that has its shapes, and loads as zeros.
 """
 
+import contextlib
 import functools
+import io
+import json
 import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from torchkeel.base.import_hook import when_imported
 from torchkeel.plan.guard.audit import absolute
-from torchkeel.plan.guard.changes import Change
+from torchkeel.plan.guard.changes import Change, Holds
 from torchkeel.virtual import VirtualGpu
 
-# Saving gives invented weights real bytes, in RAM and on disk.
-MAX_INVENTED_BYTES = 1 << 30
-
-Holds = Literal["weights", "genuine"] | None
+HOLLOW_FROM_BYTES = 64 << 20
+MAX_BUFFERED_BYTES = 2 << 30  # over the whole plan, for targets that can't be sparse
 
 
-class _Saving(threading.local):
-    path: str | None = None
-    has_weights = False
+class _Save(contextlib.ExitStack):
+    """One call of `torch.save`."""
+
+    def __init__(self, path: str | None) -> None:
+        super().__init__()
+        self.path, self.weight_bytes = path, 0
 
 
 class Checkpoints:
@@ -35,8 +42,8 @@ class Checkpoints:
         on_too_large: Callable[[], object],
     ) -> None:
         self._gpu, self._ask, self._on_too_large = gpu, ask, on_too_large
-        self._saving = _Saving()
-        self._invented_bytes = 0
+        self._thread = threading.local()
+        self._buffered_bytes = 0
 
     def install(self) -> None:
         import torch
@@ -45,16 +52,14 @@ class Checkpoints:
 
         @functools.wraps(save)
         def announce_and_save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-            saving = self._saving
-            outer, saving.path, saving.has_weights = saving.path, _path_of(f), False
-            try:
-                self._announce(saving.path, None)
+            with _Save(_path_of(f)) as call:
+                call.callback(setattr, self._thread, "save", getattr(self._thread, "save", None))
+                self._thread.save = call
+                self._announce(call.path, None)
                 save(obj, f, *args, **kwargs)
-                # NumPy may have carried invented values into a tensor that doesn't show them.
-                if not (saving.has_weights or self._gpu.host_has_invented_values):
-                    self._announce(saving.path, "genuine")
-            finally:
-                saving.path = outer
+            # NumPy may have carried invented values into a tensor that doesn't show them.
+            if not (call.weight_bytes or self._gpu.host_has_invented_values):
+                self._announce(call.path, "genuine")
 
         torch.save = torch.serialization.save = announce_and_save
         # Every storage passes the taggers before any is written. Ours only looks.
@@ -62,28 +67,40 @@ class Checkpoints:
         when_imported("safetensors.torch", self._install_in_safetensors)
 
     def _inspect(self, storage: Any) -> None:
-        storage = storage.untyped()
-        if self._are_weights(storage):
-            if not self._saving.has_weights:
-                self._saving.has_weights = True
-                self._announce(self._saving.path, "weights")
-            self._count(storage.nbytes())
+        call, storage = getattr(self._thread, "save", None), storage.untyped()
+        if call is None or not self._are_weights(storage):
+            return
+        before = call.weight_bytes
+        call.weight_bytes += storage.nbytes()
+        if call.path is None:
+            self._buffered_bytes += storage.nbytes()
+            if self._buffered_bytes > MAX_BUFFERED_BYTES:
+                self._on_too_large()
+            return
+        if not before:
+            self._announce(call.path, "weights")
+        if before < HOLLOW_FROM_BYTES <= call.weight_bytes:
+            self._note_hollow()
+            call.enter_context(sys.modules["torch"].serialization.skip_data())
 
     def _install_in_safetensors(self) -> None:
         module: Any = sys.modules["safetensors.torch"]
         save_file = module.save_file
 
         @functools.wraps(save_file)
-        def announce_and_save(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            sizes = [each.nbytes for each in tensors.values() if self._are_weights(each)]
-            self._announce(_path_of(filename), "weights" if sizes else None)
-            self._count(sum(sizes))
-            return save_file(tensors, filename, *args, **kwargs)
+        def announce_and_save(tensors: Any, filename: Any, metadata: Any = None) -> Any:
+            values = tensors.values() if isinstance(tensors, dict) else ()
+            weight_bytes = sum(each.nbytes for each in values if self._are_weights(each))
+            self._announce(_path_of(filename), "weights" if weight_bytes else None)
+            if weight_bytes < HOLLOW_FROM_BYTES:
+                return save_file(tensors, filename, metadata)
+            self._note_hollow()
+            return _write_hollow_safetensors(module, tensors, filename, metadata)
 
         module.save_file = announce_and_save
 
     def _are_weights(self, data: Any) -> bool:
-        """Even small ones that were computed are of a run that never was."""
+        """Even small ones that were computed belong to a run that never was."""
         if not hasattr(data, "device") or data.device.type == "meta":
             return False
         return data.device.type == "cuda" or self._gpu.holds_invented_values(data)
@@ -92,13 +109,25 @@ class Checkpoints:
         if path is not None:
             self._ask(Change("overwrite", path), holds)
 
-    def _count(self, size: int) -> None:
-        self._invented_bytes += size
-        if self._invented_bytes > MAX_INVENTED_BYTES:
-            self._on_too_large()
+    def _note_hollow(self) -> None:
+        self._gpu.findings.guess("weights", "a large checkpoint was saved without its values")
 
 
 def _path_of(file: Any) -> str | None:
-    name = file if isinstance(file, str | bytes | os.PathLike) else getattr(file, "name", None)
-    is_path = isinstance(name, str | bytes | os.PathLike)
-    return absolute(name) if is_path and name not in ("<stdout>", "<stderr>") else None  # type: ignore[arg-type]
+    name = file.name if isinstance(file, io.BufferedWriter | io.BufferedRandom) else file
+    is_path = isinstance(name, str | bytes | os.PathLike) and name not in ("<stdout>", "<stderr>")
+    return absolute(name) if is_path else None
+
+
+def _write_hollow_safetensors(module: Any, tensors: Any, filename: Any, metadata: Any) -> None:
+    """The format is the header's length, the header, and the data. The library names the dtypes."""
+    empty = {name: tensor.new_empty(0, device="cpu") for name, tensor in tensors.items()}
+    header, end = json.loads(module.save(empty, metadata)[8:]), 0
+    for name, tensor in tensors.items():
+        header[name] |= {"shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(filename, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)

@@ -15,6 +15,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from torchkeel import virtual
@@ -25,11 +26,11 @@ from torchkeel.base.text import tell
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.launch.job import Job
 from torchkeel.plan.guard import audit
-from torchkeel.plan.guard.changes import Change
+from torchkeel.plan.guard.changes import Change, Holds
 from torchkeel.plan.inside import uploads
-from torchkeel.plan.inside.checkpoints import Checkpoints, Holds
+from torchkeel.plan.inside.checkpoints import Checkpoints
 from torchkeel.plan.inside.witness import Witness
-from torchkeel.plan.messages import AUDIT, Ask, Halted, Message, Stop, Wait, post, receive
+from torchkeel.plan.messages import AUDIT, Ask, Ending, Halted, Message, Stop, Wait, post, receive
 from torchkeel.snapshot.model import Frame
 from torchkeel.virtual.stacks import current_lines
 
@@ -42,62 +43,57 @@ _exit_at_once = os._exit
 
 def start() -> None:
     job = Job()
-    runtime = _Runtime(job.options, is_leader=job.is_leader)
-    runtime.install()
+    options = job.options
+    try:
+        gpu = virtual.activate(
+            DeviceProfile(**options["profile"]),
+            compute_values=False,
+            conf=options["conf"],
+            context_bytes=options["context_bytes"],
+            keep_going=options["keep_going"],
+            record=True,
+        )
+    except TorchkeelError as error:
+        tell(str(error))
+        _exit_at_once(1)
+    runtime = _Runtime(gpu, options["address"], options["steps"])
+    if os.environ.get(AUDIT):
+        audit.watch(runtime.ask)
+    runtime.report_at_exit()
+    if not job.is_leader:
+        runtime.report_on_sigterm()
+    runtime.listen()
 
 
 class _Runtime:
-    def __init__(self, options: dict[str, Any], *, is_leader: bool) -> None:
-        self._options, self._is_leader = options, is_leader
-        self._witness: Witness | None = None
-        self._withheld: dict[str, None] = {}
+    def __init__(self, gpu: virtual.VirtualGpu, address: str, steps: int | None) -> None:
+        self._address, self._steps = address, steps
+        self._witness = witness = Witness(gpu, self._after_step)
         self._has_halted = self._has_reported = False
         self._reporting = threading.RLock()
-
-    def install(self) -> None:
-        if os.environ.get(AUDIT):
-            audit.watch(self._ask)
-        uploads.install(self._withheld.setdefault)
-        self._activate()
-
-    def _activate(self) -> None:
-        options = self._options
-        try:
-            gpu = virtual.activate(
-                DeviceProfile(**options["profile"]),
-                compute_values=False,
-                conf=options["conf"],
-                context_bytes=options["context_bytes"],
-                keep_going=options["keep_going"],
-                record=True,
-            )
-        except TorchkeelError as error:
-            tell(str(error))
-            _exit_at_once(1)
-        self._witness = witness = Witness(gpu, self._after_step)
-        witness.withheld = self._withheld
-        gpu.on_overflow(self._after_overflow)
-        checkpoints = Checkpoints(gpu, self._ask, lambda: self._stop("checkpoint"))
+        self._connection: socket.socket | None = None
+        checkpoints = Checkpoints(gpu, self.ask, lambda: self._stop("checkpoint"))
         when_imported("torch", checkpoints.install)
         when_imported("torch", lambda: witness.install(lambda: self._send(witness.figures())))
-        self._report_at_any_exit()
-        self._listen()
+        uploads.install(witness.withheld.add)
+        gpu.on_overflow(self._after_overflow)
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def _report_at_any_exit(self) -> None:
+    def ask(self, change: Change, holds: Holds = None) -> None:
+        self._send(Ask(change, threading.get_native_id(), holds))
+
+    def report_at_exit(self) -> None:
         @functools.wraps(_exit_at_once)
         def report_and_exit(status: int) -> Any:  # which is how multiprocessing's children end
             try:
-                self._report()
+                self._report(failed=status != 0)
             finally:
                 _exit_at_once(status)
 
         atexit.register(self._report)
         os._exit = report_and_exit
-        if not self._is_leader:
-            self._report_on_sigterm()
 
-    def _report_on_sigterm(self) -> None:
+    def report_on_sigterm(self) -> None:
         """A pool ends its workers that way."""
 
         def report_and_die(number: int, _: object) -> None:
@@ -105,34 +101,39 @@ class _Runtime:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-        with contextlib.suppress(ValueError):  # not the main thread
-            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-                signal.signal(signal.SIGTERM, report_and_die)
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, report_and_die)
+
+    def listen(self) -> None:
+        with _exiting_if_orphaned():
+            self._connection = post(self._address, Wait(os.getpid()))
+        _thread.start_new_thread(self._wait_for_the_end, (self._connection,))
 
     def _after_fork(self) -> None:
         self._reporting = threading.RLock()
-        if self._witness is None or self._witness.figures().peak_reserved:
-            self._witness = None  # all that it could tell is its parent's
+        if self._connection:
+            self._connection.close()
+        if self._witness.figures().peak_reserved:
+            self._has_reported = True  # all that it could tell is its parent's
         else:
-            self._report_on_sigterm()
-            self._listen()
+            self.report_on_sigterm()
+            self.listen()
 
     def _after_step(self, count: int) -> None:
-        if count == self._options["steps"]:
+        if count == self._steps:
             self._stop("steps")
 
     def _after_overflow(self, _: virtual.Overflow) -> None:
-        if self._witness and self._witness.overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
+        if self._witness.overflows_in_a_row >= MAX_OVERFLOWS_IN_A_ROW:
             self._stop("out_of_memory")
 
-    def _stop(self, reason: Any) -> None:
-        self._send(Stop(reason, os.getpid(), current_lines()[0]))
-
-    def _ask(self, change: Change, holds: Holds = None) -> None:
-        self._send(Ask(change, threading.get_native_id(), holds))
+    def _stop(self, reason: Ending) -> None:
+        self._has_halted = True
+        self._send(Stop(reason, current_lines()[0]))
 
     def _send(self, message: Message) -> None:
-        with self._or_exit(), post(self._options["address"], message) as connection:
+        """Returns once it is answered."""
+        with _exiting_if_orphaned(), post(self._address, message) as connection:
             while True:
                 try:
                     receive(connection)
@@ -142,42 +143,37 @@ class _Runtime:
                     if isinstance(error, EOFError | ConnectionError) or not self._has_halted:
                         raise
 
-    @contextlib.contextmanager
-    def _or_exit(self) -> Any:
-        """Without its supervisor, nothing would stop the program."""
-        try:
-            yield
-        except (EOFError, ConnectionError, FileNotFoundError):
-            _exit_at_once(1)
-
-    def _listen(self) -> None:
-        with self._or_exit():
-            connection = post(self._options["address"], Wait(os.getpid()))
-        _thread.start_new_thread(self._wait_for_the_end, (connection,))
-
     def _wait_for_the_end(self, connection: socket.socket) -> None:
-        assert self._witness
         poll, told = select.poll(), self._witness.figures()
         poll.register(connection, select.POLLIN)
         while not poll.poll(_HEARTBEAT_MS):
             self._witness.limit_history()
             if (figures := self._witness.figures()) != told:
                 self._send(told := figures)
-        with self._or_exit():
+        with _exiting_if_orphaned():
             culprit = receive(connection)
         self._has_halted = True
         self._send(Halted(os.getpid(), _line_of(culprit)))
         self._report()
 
-    def _report(self) -> None:
+    def _report(self, *, failed: bool = False) -> None:
         with self._reporting:
-            if self._witness is None or self._has_reported:
+            if self._has_reported:
                 return
-            self._has_reported = True
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            self._send(self._witness.everything())
+            self._send(self._witness.everything(failed=failed))
+            self._has_reported = True
+
+
+@contextlib.contextmanager
+def _exiting_if_orphaned() -> Iterator[None]:
+    """Without its supervisor, nothing would stop the program."""
+    try:
+        yield
+    except (EOFError, ConnectionError, FileNotFoundError):
+        _exit_at_once(1)
 
 
 def _line_of(native_id: int) -> Frame | None:

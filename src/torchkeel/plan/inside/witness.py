@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from torchkeel.base.ranks import own_rank
+from torchkeel.plan.inside import distributed
 from torchkeel.plan.inside.steps import Steps
 from torchkeel.plan.messages import Evidence
 from torchkeel.virtual import Overflow, VirtualGpu
@@ -17,10 +18,10 @@ MAX_EVENTS = 1_000_000
 class Witness:
     def __init__(self, gpu: VirtualGpu, on_step: Callable[[int], object]) -> None:
         self.steps = Steps(on_step)
-        self.withheld: dict[str, None] = {}
+        self.withheld: set[str] = set()
         self.overflows_in_a_row = 0
         self._gpu = gpu
-        self._steps_at_overflow = 0
+        self._steps_at_overflow = self._nccl_groups = 0
         self._weights_since: float | None = None
         self._early_snapshot: dict[str, object] | None = None
         gpu.on_overflow(self._note_overflow)
@@ -34,6 +35,7 @@ class Witness:
                 on_first_weights()
 
         self.steps.install()
+        distributed.install(self._gpu, self._note_nccl_group)
         register_module_parameter_registration_hook(note_parameter)
 
     def limit_history(self) -> None:
@@ -54,10 +56,11 @@ class Witness:
             peak_reserved=gpu.peak_reserved(),
             steps=self.steps.count,
             weights_since=self._weights_since,
+            host_has_invented_values=gpu.host_has_invented_values,
             until=time.time(),
         )
 
-    def everything(self) -> Evidence:
+    def everything(self, *, failed: bool) -> Evidence:
         gpu = self._gpu
         with gpu.memory.settled():  # other threads may still be at work
             evidence = self.figures()
@@ -70,14 +73,17 @@ class Witness:
         evidence.guesses, evidence.unsupported = gpu.guesses, gpu.unsupported
         evidence.overflows, evidence.compiled_at = gpu.overflows, gpu.compiled_at
         evidence.steps_since_overflow = self.steps.count - self._steps_at_overflow
-        if error := getattr(sys, "last_value", None):
+        if (error := getattr(sys, "last_value", None)) or failed:
             evidence.died_of = "out_of_memory" if _is_out_of_memory(error) else "another_error"
-        evidence.cudnn_call_bytes = getattr(gpu, "cudnn_call_bytes", 0)
+        evidence.cudnn_call_bytes, evidence.nccl_groups = gpu.cudnn_call_bytes, self._nccl_groups
         evidence.withheld = list(self.withheld)
         return evidence
 
     def _first_events(self) -> list[int]:
         return [each.events[0]["time_us"] for each in self._gpu.memory.histories if each.events]
+
+    def _note_nccl_group(self) -> None:
+        self._nccl_groups += 1
 
     def _note_overflow(self, overflow: Overflow) -> None:
         if self.steps.count > self._steps_at_overflow:
