@@ -43,11 +43,6 @@ CONTESTANTS = {
     "mimalloc": Contestant(preload="mimalloc"),
     "jemalloc": Contestant(environment=(("MALLOC_CONF", TUNED_JEMALLOC),), preload="jemalloc"),
 }
-# What our own features cost. Compare them with `--contestants torchkeel limited recorded`.
-VARIANTS = {
-    "limited": Contestant((*RUN, "--memory-fraction", "0.9")),
-    "recorded": Contestant((*RUN, "--record", os.devnull)),
-}
 
 
 def run_once(contestant: Contestant, workload: str) -> Sample:
@@ -119,7 +114,7 @@ def added_start_up(rounds: int = 21) -> float:
 def available(names: list[str]) -> dict[str, Contestant]:
     chosen = {}
     for name in names:
-        contestant = (CONTESTANTS | VARIANTS)[name]
+        contestant = CONTESTANTS[name]
         if contestant.preload and not find_library(contestant.preload):
             print(f"Leaving out {name}: lib{contestant.preload} is not installed.", file=sys.stderr)
         else:
@@ -134,7 +129,7 @@ def main() -> None:
     parser.add_argument(
         "--contestants",
         nargs="+",
-        choices=CONTESTANTS | VARIANTS,
+        choices=CONTESTANTS,
         default=list(CONTESTANTS),
         help="the first is the baseline",
     )

@@ -134,6 +134,19 @@ def measure(step: Step) -> dict[str, float]:
     }
 
 
+def step_on_request(step: Step) -> None:
+    """For lockstep.py: times one step for each line of standard input."""
+    step()
+    for _ in sys.stdin:
+        started = time.perf_counter()
+        step()
+        print(time.perf_counter() - started, flush=True)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    print(json.dumps(measure(WORKLOADS[sys.argv[1]]())))
+    chosen = WORKLOADS[sys.argv[1]]()
+    if sys.argv[2:] == ["--on-request"]:
+        step_on_request(chosen)
+    else:
+        print(json.dumps(measure(chosen)))
