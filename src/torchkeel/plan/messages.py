@@ -4,6 +4,7 @@ The socket is in a folder that only this user can enter, so pickles are safe her
 """
 
 import pickle
+import signal
 import socket
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ from torchkeel.snapshot.model import Frame
 from torchkeel.virtual.findings import Guess, Overflow, Unsupported
 
 AUDIT = "TORCHKEEL_PLAN_AUDIT"  # set if each process has to report its own changes to files
+PARK = signal.SIGRTMAX - 2  # makes the thread that gets it give up the GIL, and wait for good
 
 Ending = Literal["steps", "file", "checkpoint", "out_of_memory", "signal", "exit"]
 
@@ -63,6 +65,7 @@ class Evidence:
     host_has_invented_values: bool = False
     until: float = field(default=0.0, compare=False)
     snapshot: dict[str, Any] | None = None
+    step_ends: list[int] = field(default_factory=list)  # the length of its trace after each step
     history_is_cut: bool = False
     has_optimizer: bool = False
     idle_optimizers: list[Frame] = field(default_factory=list)

@@ -47,6 +47,11 @@ def lineage(thread: int) -> list[int]:
         return []
 
 
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    """Does nothing unless the thread is one of that process's."""
+    ctypes.CDLL(None).tgkill(pid, thread, number)
+
+
 def is_running(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

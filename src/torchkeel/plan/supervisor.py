@@ -22,12 +22,12 @@ from torchkeel.plan.guard import leftovers, syscalls
 from torchkeel.plan.guard.caches import Caches
 from torchkeel.plan.guard.ledger import Ledger
 from torchkeel.plan.inside.uploads import tracker_settings
-from torchkeel.plan.messages import AUDIT, Ask, Evidence, Halted, Stop, Wait, receive, send
+from torchkeel.plan.messages import AUDIT, PARK, Ask, Evidence, Halted, Stop, Wait, receive, send
 from torchkeel.snapshot.model import Frame
 
 _RUNTIME = "torchkeel.plan.inside.runtime"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_HALT_SECONDS = 2  # for a process to hear of the end, before the calls that we hold are refused
+_HALT_SECONDS = 0.5  # for a process to hear of the end, before we suspect that it can't
 _REPORT_SECONDS = 60
 
 
@@ -196,11 +196,21 @@ class _Supervisor:
             late = {pid for pid in self._waiting.values() if not self._has_reported(pid)}
             if not late:
                 return
-            # Native code may be held with the GIL, which its process needs in order to report.
-            if waited > _HALT_SECONDS and self._listener and late - self._halted.keys():
-                while self._held:
-                    self._listener.answer(self._held.pop(), allow=False)
+            if waited > _HALT_SECONDS:
+                self._park_held_threads(late - self._halted.keys())
             self._changed.wait(0.1)
+
+    def _park_held_threads(self, pids: set[int]) -> None:
+        """Native code may be held with the GIL, which its process needs in order to report.
+
+        The signal arrives as the refused call returns, so that code never learns of the refusal.
+        """
+        for request in list(self._held):
+            owner = processes.lineage(request.thread)[:1]
+            if self._listener and pids.intersection(owner):
+                processes.signal_thread(owner[0], request.thread, PARK)
+                self._listener.answer(request, allow=False)
+                self._held.remove(request)
 
     def _outcome(self, program_pid: int) -> Outcome:
         assert self._stop

@@ -4,6 +4,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from torchkeel.analysis.devices import DeviceAnalysis, analyse
+from torchkeel.analysis.growth import Leak, measure_growth
 from torchkeel.analysis.origins import Phase
 from torchkeel.gpu.replay.session import replay
 from torchkeel.gpu.replay.what_if import Card
@@ -71,13 +72,18 @@ class Usage:
 
     @property
     def has_run_a_model(self) -> bool:
-        return bool(self.analysis) and Phase.FORWARD in self.analysis.phases.phases  # type: ignore[union-attr]
+        return self.analysis is not None and Phase.FORWARD in self.analysis.phases.phases
+
+    @cached_property
+    def leaks(self) -> list[Leak]:
+        """Judged at the steps that we counted, where a report has to infer them from stacks."""
+        growth = self.analysis and measure_growth(self.analysis.lifetimes, self.evidence.step_ends)
+        return growth.leaks if growth else []
 
     @cached_property
     def growth_per_step(self) -> int:
         """How much more each step takes than the one before, if that is enough to matter."""
-        growth = self.analysis and self.analysis.growth
-        rate = max(growth.bytes_per_step if growth else 0, self._rise_of_peaks())
+        rate = max(sum(leak.bytes_per_step for leak in self.leaks), self._rise_of_peaks())
         matters = (
             rate * _STEPS_TO_DOUBLE >= self.evidence.peak_allocated
             or rate * _STEPS_TO_FILL >= self.headroom_bytes
@@ -93,6 +99,6 @@ class Usage:
             changes[each.born] += each.size
             changes[each.died] -= each.size
         levels = list(accumulate(changes))
-        peaks = [max(levels[start : end + 1]) for start, end in pairwise(self.analysis.step_ends)]
+        peaks = [max(levels[start : end + 1]) for start, end in pairwise(self.evidence.step_ends)]
         rises = [after - before for before, after in pairwise(peaks)]
         return max(min(rises), 0) if len(rises) >= _RISES_THAT_PROVE_GROWTH else 0

@@ -110,7 +110,8 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
     is_cut_short = stop.reason != "exit"
     if is_cut_short and evidence.steps and usage.growth_per_step:
         yield _growth(usage)
-    if is_cut_short and not (evidence.has_optimizer or usage.has_run_a_model):
+    has_trained = evidence.has_optimizer or any(each.steps for each in outcome.evidence)
+    if is_cut_short and not (has_trained or usage.has_run_a_model):
         yield _doubt("too_early", "The plan ended before the program had run a model.", stop.line)
     # A program that has backed off from a full card would do so on a smaller one too.
     if not evidence.overflows and not usage.survives_the_worst_allowances():
@@ -134,9 +135,7 @@ def _overflow(usage: Usage) -> Reason:
 
 
 def _growth(usage: Usage) -> Reason:
-    assert usage.analysis
-    rate, growth = usage.growth_per_step, usage.analysis.growth
-    site = growth.leaks[0].site if growth and growth.leaks else None
+    rate, site = usage.growth_per_step, usage.leaks[0].site if usage.leaks else None
     where = f", most of it at {place(site)}" if site else ""
     text = (
         f"Memory still grows by {size(rate)} a step{where}. That would fill the card in about "

@@ -7,6 +7,7 @@ and the supervisor kills the process. No exception is raised, so no handler can 
 import _thread
 import atexit
 import contextlib
+import ctypes
 import functools
 import os
 import select
@@ -30,7 +31,18 @@ from torchkeel.plan.guard.changes import Change, Holds
 from torchkeel.plan.inside import uploads
 from torchkeel.plan.inside.checkpoints import Checkpoints
 from torchkeel.plan.inside.witness import Witness
-from torchkeel.plan.messages import AUDIT, Ask, Ending, Halted, Message, Stop, Wait, post, receive
+from torchkeel.plan.messages import (
+    AUDIT,
+    PARK,
+    Ask,
+    Ending,
+    Halted,
+    Message,
+    Stop,
+    Wait,
+    post,
+    receive,
+)
 from torchkeel.snapshot.model import Frame
 from torchkeel.virtual.stacks import current_lines
 
@@ -39,6 +51,14 @@ MAX_OVERFLOWS_IN_A_ROW = 200
 _HEARTBEAT_MS = 200
 
 _exit_at_once = os._exit
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int)  # type: ignore[untyped-decorator]
+def _park(_: int) -> None:
+    """A handler for C: one for Python would wait until native code had returned."""
+    while True:
+        with contextlib.suppress(BaseException):
+            threading.Event().wait()
 
 
 def start() -> None:
@@ -59,6 +79,7 @@ def start() -> None:
     runtime = _Runtime(gpu, options["address"], options["steps"])
     if os.environ.get(AUDIT):
         audit.watch(runtime.ask)
+    ctypes.CDLL(None).signal(PARK, _park)
     runtime.report_at_exit()
     if not job.is_leader:
         runtime.report_on_sigterm()

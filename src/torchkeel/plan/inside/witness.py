@@ -17,10 +17,11 @@ MAX_EVENTS = 1_000_000
 
 class Witness:
     def __init__(self, gpu: VirtualGpu, on_step: Callable[[int], object]) -> None:
-        self.steps = Steps(on_step)
+        self.steps = Steps(self._note_step)
         self.withheld: set[str] = set()
         self.overflows_in_a_row = 0
-        self._gpu = gpu
+        self._gpu, self._on_step = gpu, on_step
+        self._step_ends: list[int] = []
         self._steps_at_overflow = self._nccl_groups = 0
         self._weights_since: float | None = None
         self._early_snapshot: dict[str, object] | None = None
@@ -41,8 +42,9 @@ class Witness:
     def limit_history(self) -> None:
         memory = self._gpu.memory
         if any(len(history.events) > MAX_EVENTS for history in memory.histories):
-            self._early_snapshot = self._gpu.snapshot()
-            memory.stop_recording()
+            with memory.settled():
+                self._early_snapshot = self._gpu.snapshot()
+                memory.stop_recording()
 
     def figures(self) -> Evidence:
         gpu = self._gpu
@@ -66,7 +68,7 @@ class Witness:
             evidence = self.figures()
             if evidence.peak_reserved or gpu.overflows:
                 evidence.snapshot = self._early_snapshot or gpu.snapshot()
-        evidence.is_final = True
+        evidence.is_final, evidence.step_ends = True, self._step_ends
         evidence.history_is_cut = self._early_snapshot is not None
         evidence.has_optimizer = self.steps.has_optimizer
         evidence.idle_optimizers = self.steps.idle_lines()
@@ -81,6 +83,11 @@ class Witness:
 
     def _first_events(self) -> list[int]:
         return [each.events[0]["time_us"] for each in self._gpu.memory.histories if each.events]
+
+    def _note_step(self, count: int) -> None:
+        with self._gpu.memory.settled():
+            self._step_ends += [len(history.events) for history in self._gpu.memory.histories]
+        self._on_step(count)
 
     def _note_nccl_group(self) -> None:
         self._nccl_groups += 1

@@ -1,0 +1,242 @@
+"""Plans of real PyTorch programs. Each costs a fresh Python with torch, so each checks much."""
+
+import sys
+import textwrap
+
+import pytest
+
+from plans import contents, line_of, plan
+from torchkeel.analysis.devices import analyse
+from torchkeel.snapshot.loading import load
+
+MIB = 1 << 20
+WEIGHTS = 2048 * 2048 * 4
+
+TRAINING = """
+import torch
+model = torch.nn.Linear(2048, 2048, bias=False).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+
+def step(batch=64):
+    optimizer.zero_grad()
+    output = model(torch.randn(batch, 2048, device="cuda"))
+    loss = output.square().mean()
+    loss.backward()
+    optimizer.step()
+    return output, loss
+"""
+
+
+def training(rest):
+    return TRAINING + textwrap.dedent(rest)
+
+
+def test_a_loop_is_stopped_where_no_handler_can_run(tmp_path):
+    source = training("""
+        import atexit
+        atexit.register(print, "atexit")
+        model = torch.compile(model)
+        torch.cuda.memory._record_memory_history(None)
+        loader = torch.utils.data.DataLoader(range(1000), num_workers=1, pin_memory=True)
+        try:
+            for number in loader:
+                print(int(number), torch.cuda.max_memory_allocated())
+                step()[1].item()
+        except BaseException:
+            print("except")
+        finally:
+            torch.save(model.state_dict(), "last.pt")
+        """)
+    result = plan(tmp_path, source, "--record", "plan.pickle", "--html", "plan.html")
+    printed = dict(line.split() for line in result.stdout.splitlines())
+    [device] = result.json["devices"]
+    assert (result.returncode, result.json["verdict"], result.json["steps"]) == (0, "fits", 5)
+    assert list(printed) == ["0", "1", "2", "3", "4"]
+    assert set(contents(tmp_path)) == {"plan.pickle", "plan.html"}
+
+    assert device["peak_allocated_bytes"] == int(printed["4"])
+    kinds = device["peak"]["kinds"]
+    assert (kinds["parameters"], kinds["optimizer_state"]) == (WEIGHTS, 2 * WEIGHTS)
+    assert device["peak"]["holders"][0]["site"]["line"] == line_of(tmp_path, "optimizer.step")
+    [guess] = [guess for guess in result.json["guesses"] if guess["kind"] == "value"]
+    assert (guess["site"]["line"], guess["count"]) == (line_of(tmp_path, ".item()"), 4)
+    assert f"program.py:{line_of(tmp_path, 'compile')} in <module> ran eagerly" in result.text
+
+    [recorded] = analyse(load(tmp_path / "plan.pickle"))
+    assert recorded.peak_allocated_bytes == device["peak_allocated_bytes"]
+    assert recorded.peak_reserved_bytes == device["peak_reserved_bytes"]
+
+
+def test_an_overflow_in_a_child_is_found_though_the_shell_hides_its_status(tmp_path):
+    source = training("step(batch=1 << 20)")
+    result = plan(
+        tmp_path, source, program=["--", "sh", "-c", f"{sys.executable} program.py | cat"]
+    )
+    assert (result.returncode, result.codes) == (3, ["out_of_memory"])
+    assert result.json["reasons"][0]["site"]["line"] == line_of(tmp_path, "output = ")
+    assert "torch.OutOfMemoryError: CUDA out of memory" in result.stderr
+    assert "Add --keep-going" in result.text
+
+
+def test_keep_going_tells_the_need_under_the_settings_asked_for(tmp_path):
+    source = training("""
+        print(torch.cuda.memory_snapshot()[0]["is_expandable"])
+        while True:
+            step(batch=1 << 20)
+        """)
+    options = ["--keep-going", "--steps=2", "--conf", "expandable_segments:True"]
+    result = plan(tmp_path, source, *options)
+    assert (result.returncode, result.json["steps"], result.stdout) == (3, 2, "True\n")
+    assert result.json["devices"][0]["peak_allocated_bytes"] > 32 << 30
+    assert "h200" in result.json["cards_that_would_do"]
+    assert "l4" not in result.json["cards_that_would_do"]
+
+
+def test_a_program_that_halves_its_batch_recovers(tmp_path):
+    source = training("""
+        batch = 1 << 21
+        while True:
+            try:
+                step(batch)
+            except torch.OutOfMemoryError:
+                batch //= 2
+                optimizer = torch.optim.AdamW(model.parameters())
+        """)
+    result = plan(tmp_path, source)
+    assert (result.returncode, result.json["steps"]) == (0, 5)
+    assert "after recovering" in result.text
+
+
+def test_a_program_that_skips_every_batch_does_not(tmp_path):
+    source = training("""
+        step()
+        while True:
+            try:
+                step(batch=1 << 20)
+            except torch.OutOfMemoryError:
+                continue
+        """)
+    result = plan(tmp_path, source)
+    assert (result.returncode, result.json["ended"]["by"]) == (3, "out_of_memory")
+
+
+def test_a_leak_an_idle_optimizer_and_an_unsupported_call_are_each_named(tmp_path):
+    source = training("""
+        class Wrapped(torch.optim.AdamW):
+            def step(self):
+                print("step")
+                super().step()
+
+        optimizer = Wrapped(model.parameters())
+        critic = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+        try:
+            torch.distributed.init_process_group("nccl")
+        except Exception:
+            pass
+        outputs = [step() for _ in range(100)]
+        """)
+    result = plan(tmp_path, source)
+    assert (result.returncode, result.stdout) == (4, "step\n" * 5)
+    assert {reason["code"]: reason["site"]["line"] for reason in result.json["reasons"]} == {
+        "growth": line_of(tmp_path, "output = "),
+        "optimizer_never_stepped": line_of(tmp_path, "critic"),
+        "unsupported": line_of(tmp_path, "nccl"),
+    }
+
+
+def test_ever_longer_batches_are_growth_too(tmp_path):
+    result = plan(tmp_path, training("for n in range(1, 99): step(batch=n * 10_000)"))
+    assert (result.returncode, result.codes) == (4, ["growth"])
+
+
+def test_forked_and_terminated_workers_report_and_a_crash_is_survived(tmp_path):
+    result = plan(
+        tmp_path,
+        """
+        import ctypes, multiprocessing, torch
+        def work(mib):
+            torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=work, args=[100])
+        child.start()
+        child.join()
+        with fork.Pool(1) as pool:
+            pool.map(work, [200])
+        ctypes.string_at(0)
+        """,
+    )
+    assert (result.returncode, result.json["ended"]["exit_status"]) == (1, -11)
+    peaks = [device["peak_allocated_bytes"] for device in result.json["devices"]]
+    assert peaks == [200 * MIB, 100 * MIB]
+
+
+@pytest.mark.parametrize("kernel", [True, False])
+def test_checkpoints_load_but_none_is_left_and_an_old_one_ends_the_plan(tmp_path, kernel):
+    (tmp_path / "best.safetensors").write_text("precious")
+    source = training("""
+        import io, os, numpy, safetensors.torch
+        step(), step()
+        large = {"w": torch.empty(1 << 13, 1 << 13, device="cuda"), "n": torch.arange(3)}
+        os.mkdir("step-2")
+        open("step-2/config.json", "w").close()
+        torch.save(large, "step-2/large.pt")
+        safetensors.torch.save_file(large, "large.safetensors", metadata={"format": "pt"})
+        for name in "step-2/large.pt", "large.safetensors":
+            assert os.stat(name).st_blocks * 512 < os.stat(name).st_size / 100
+        assert torch.load("step-2/large.pt", mmap=True, map_location="cpu")["w"].shape[0] == 1 << 13
+        assert safetensors.torch.load_file("large.safetensors")["n"].dtype == torch.int64
+        torch.save(model.state_dict(), buffer := io.BytesIO())
+        with open("buffered", "wb") as file:
+            file.write(buffer.getvalue())
+        numpy.save("weights.npy", model.weight.detach().cpu().numpy())
+        with open("log", "w") as file:
+            print("two steps", file=file)
+        safetensors.torch.save_file(model.state_dict(), "best.safetensors")
+        """)
+    result = plan(tmp_path, source, kernel=kernel)
+    assert (result.returncode, result.json["steps"]) == (0, 2), result.stderr
+    assert result.json["ended"]["site"]["line"] == line_of(tmp_path, "best")
+    assert contents(tmp_path) == {"best.safetensors": b"precious", "log": b"two steps\n"}
+
+
+def test_a_long_run_outlasts_its_history_and_keeps_the_data_that_it_saves(tmp_path):
+    result = plan(
+        tmp_path,
+        """
+        import time, torch
+        from torchkeel import virtual
+        from torchkeel.plan.inside import witness
+        witness.MAX_EVENTS = 10
+        small = [torch.ones(1, device="cuda") for _ in range(20)]
+        while virtual.active().memory.histories:
+            time.sleep(0.01)
+        torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
+        torch.save(torch.arange(10), "tokens.pt")
+        torch.save(small, "small.pt")
+        """,
+    )
+    [device] = result.json["devices"]
+    assert (result.returncode, device["history"]) == (0, "partial")
+    assert device["peak_allocated_bytes"] > 100 * MIB > device["peak"]["allocated_bytes"]
+    assert set(contents(tmp_path)) == {"tokens.pt"}
+
+
+def test_the_trainer_rotates_no_old_checkpoint_away(tmp_path):
+    old = tmp_path / "out/checkpoint-500"
+    old.mkdir(parents=True)
+    (old / "model.safetensors").write_text("precious")
+    before = contents(tmp_path)
+    result = plan(
+        tmp_path,
+        """
+        import torch, transformers as hf
+        model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1, n_embd=128, n_head=2))
+        data = [{"input_ids": torch.arange(32), "labels": torch.arange(32)}] * 100
+        arguments = hf.TrainingArguments("out", save_steps=2, save_total_limit=2, fp16=True)
+        hf.Trainer(model, arguments, train_dataset=data).train()
+        """,
+        env={"HF_HUB_OFFLINE": "1"},
+    )
+    assert (result.returncode, result.json["steps"]) == (0, 4), result.stderr
+    assert result.json["ended"]["path"].startswith(str(old))
+    assert contents(tmp_path) == before
