@@ -84,8 +84,8 @@ def _compile(compiler: list[str], torch_folder: Path, library: Path) -> None:
             log = library.with_suffix(".log")
             log.write_bytes(shlex.join(command).encode() + b"\n" + result.stderr)
             raise UnsupportedError(
-                f"{compiler[0]} could not build the virtual GPU, which needs C++20 (GCC 11 or "
-                f"Clang 14) and PyTorch 2.9 or newer; its output is in {log}"
+                f"{compiler[0]} could not build the virtual GPU, which needs C++20 and "
+                f"PyTorch 2.9 or newer; its output is in {log}"
             )
         os.replace(draft, library)
     finally:

@@ -106,6 +106,7 @@ def test_assorted_operators_match_the_cpu():
     for operation in (
         lambda t: F.mse_loss(t, t.flip(0)),
         lambda t: t[t > 0],
+        lambda t: t.ldexp(t.int()),
         lambda t: t.round().unique(return_counts=True)[1],
         lambda t: torch.nonzero(t > 0, out=t.new_empty(0, dtype=torch.long)),
         lambda t: torch.add(t, 1, out=t.new_empty(0)),

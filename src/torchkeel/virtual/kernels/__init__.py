@@ -31,6 +31,8 @@ _DEVICE_AGNOSTIC = {
         *("_ctc_loss.Tensor", "_ctc_loss_backward.Tensor"),
     )
 }
+# Composite in name, but on a CUDA wheel they launch a kernel without the dispatcher.
+_LAUNCH_DIRECTLY = {"aten::ldexp.Tensor", "aten::ldexp_", "aten::ldexp.out"}
 # PyTorch would copy a lazily conjugated tensor before handing it to these operators of the bridge.
 _SEE_RAW_TENSORS = ("host_view", "is_invented", "mark_invented")
 # The operators to refuse for each. Nested tensors are made from dense ones, so there it is all.
@@ -96,7 +98,7 @@ def _routes() -> dict[str, str]:
             continue
         if name in _DEVICE_AGNOSTIC:
             routes[name] = "cpu"
-        elif name in modelled:
+        elif name in modelled or name in _LAUNCH_DIRECTLY:
             routes[name] = "python"
         elif name in structured and name in cpu:
             routes[name] = "structured"
