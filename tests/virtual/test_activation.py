@@ -47,7 +47,7 @@ def test_a_plan_on_a_hopper_card(tmp_path):
         assert "torch" not in sys.modules
         import torch
 
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         free, total = torch.cuda.mem_get_info()
         assert total - free == 1 << 30
         x = torch.ones(1, 2, 16, 16, dtype=torch.half, device="cuda")
