@@ -17,7 +17,7 @@ import time
 import psutil
 
 GIB = 1 << 30
-STEPS = 5
+STEPS = {"plan": 5, "tracker": 1}  # five would take the tracker minutes
 MODELS = {
     "7b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
     "70b": {
@@ -66,11 +66,9 @@ def track(name):
         tracker = MemTracker()
         tracker.track_external(model, optimizer)
         with tracker:
-            for _ in range(STEPS):
-                step()
-                tracker.reset_mod_stats()
+            step()
     peak = max(kinds["Total"] for kinds in tracker.get_tracker_snapshot("peak").values())
-    print(json.dumps({"steps": STEPS, "devices": [{"peak_allocated_bytes": peak}]}))
+    print(json.dumps({"steps": 1, "devices": [{"peak_allocated_bytes": peak}]}))
 
 
 def measure(command):
@@ -103,15 +101,15 @@ def main():
         "plan": [*plan, "--json", "-", __file__, "--be", "train"],
         "tracker": [sys.executable, __file__, "--be", "track"],
     }
-    print("model  tool     seconds  RAM GiB  allocated GiB  reserved GiB")
+    print("model  tool     steps  seconds  RAM GiB  allocated GiB  reserved GiB")
     for name in arguments.models:
         for tool in [arguments.only] if arguments.only else commands:
             seconds, ram, result = measure([*commands[tool], name])
-            assert result["steps"] == STEPS, result
+            assert result["steps"] == STEPS[tool], result
             [device] = result["devices"]
             reserved = device.get("peak_reserved_bytes")
             print(
-                f"{name:5}  {tool:7}  {seconds:7.1f}  {ram / GIB:7.2f}  "
+                f"{name:5}  {tool:7}  {STEPS[tool]:5}  {seconds:7.1f}  {ram / GIB:7.2f}  "
                 f"{device['peak_allocated_bytes'] / GIB:13.2f}  "
                 f"{f'{reserved / GIB:.2f}' if reserved else 'not known':>12}",
                 flush=True,
