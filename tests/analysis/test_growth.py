@@ -79,9 +79,11 @@ def test_a_loop_that_does_not_train():
     assert leaks_of(gpu) == [(7, 1)]
 
 
-def test_the_layers_of_one_forward_are_not_steps():
+@pytest.mark.parametrize("first_layer", [[12], [1, 6, 12]], ids=["plain", "with autocast's copies"])
+def test_the_layers_of_one_forward_are_not_steps(first_layer):
     gpu = Gpu().build_model()
-    gpu.allocate(12, stack("model.py:3:forward") + FORWARD[1:])
+    for size in first_layer:
+        gpu.allocate(size, stack("model.py:3:forward") + FORWARD[1:])
     for _layer in range(12):
         gpu.allocate(12, FORWARD)
     assert gpu.analysis().growth is None

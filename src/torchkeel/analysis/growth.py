@@ -112,15 +112,25 @@ class _Line:
 def _turns_of_a_loop(lifetimes: Lifetimes) -> list[int]:
     """Without training, a step is a turn of the first long loop. Returns the turns' starts."""
     by_origin: dict[Origin, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    visits: Counter[Origin] = Counter()  # one call may allocate several times in a row
+    latest: dict[Frame | None, Origin] = {}
     for each in lifetimes.allocations:
-        if each.born and each.origin.site and each.kind is not Kind.PARAMETERS:
-            by_origin[each.origin][each.requested].append(each.born)
+        origin = each.origin
+        if each.born and origin.site and each.kind is not Kind.PARAMETERS:
+            by_origin[origin][each.requested].append(each.born)
+            visits[origin] += latest.get(origin.entry) != origin
+            latest[origin.entry] = origin
+    origins_of = Counter(origin.entry for origin in by_origin)
     loops: dict[Frame | None, list[list[int]]] = {}
     for origin, by_size in by_origin.items():
         series = list(by_size.values())
         merged = sorted(tick for ticks in series for tick in ticks)
         # The layers of a single forward repeat too, but what comes before them doesn't.
-        if origin.entry not in loops and len(merged) < MIN_STEPS:
+        if (
+            origin.entry not in loops
+            and visits[origin] < MIN_STEPS
+            and origins_of[origin.entry] > 1
+        ):
             loops[origin.entry] = []
         elif loops.get(origin.entry, True):
             series = series if len(series) <= _MAX_FIXED_SIZES else []
