@@ -19,9 +19,9 @@ from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.replay.session import replay
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.model import Event, Snapshot
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.model import Event, Snapshot
+from torchkeel.snapshots.parsing import from_dict
 
 TARGET = 200_000
 

@@ -13,8 +13,8 @@ from collections import Counter
 
 from torchkeel import virtual
 from torchkeel.analysis.devices import analyse
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.parsing import from_dict
 
 
 def allocations(snapshot):

@@ -11,8 +11,8 @@ from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.parsing import from_dict
 
 MIB = 1 << 20
 TORCH = "/venv/lib/python3.12/site-packages/torch"

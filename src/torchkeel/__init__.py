@@ -33,6 +33,7 @@ _EXPORTS = {
         "dump_snapshot",
         "memory_snapshot",
         "record_memory_history",
+        "snapshot",
     ],
     "device.installation": ["install", "is_installed", "set_idle_seconds"],
     "device.limits": [

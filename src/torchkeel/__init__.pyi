@@ -25,6 +25,7 @@ from torchkeel.device.history import _snapshot as _snapshot
 from torchkeel.device.history import dump_snapshot as dump_snapshot
 from torchkeel.device.history import memory_snapshot as memory_snapshot
 from torchkeel.device.history import record_memory_history as record_memory_history
+from torchkeel.device.history import snapshot as snapshot
 from torchkeel.device.installation import install as install
 from torchkeel.device.installation import is_installed as is_installed
 from torchkeel.device.installation import set_idle_seconds as set_idle_seconds

@@ -6,7 +6,7 @@ import pytest
 from mock_snapshot import FORWARD, MIB, RECORDED, Gpu, stack
 from torchkeel.analysis.devices import analyse
 from torchkeel.analysis.origins import Kind
-from torchkeel.snapshot.loading import load
+from torchkeel.snapshots.loading import load
 
 
 def leaks_of(gpu):

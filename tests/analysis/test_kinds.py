@@ -16,8 +16,8 @@ from mock_snapshot import (
 from processes import torchkeel
 from torchkeel.analysis.devices import analyse
 from torchkeel.analysis.origins import Kind, Phase
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.parsing import from_dict
 
 AT_THE_PEAK = {
     "parameters": 26,

@@ -2,7 +2,7 @@ import pytest
 
 from mock_snapshot import TORCH, Gpu, stack
 from torchkeel.analysis.origins import Owner, owner_of
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 LIBRARY = "/venv/lib/python3.12/site-packages/transformers/models/bert/modeling_bert.py:9:forward"
 

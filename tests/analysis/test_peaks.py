@@ -14,9 +14,9 @@ from torchkeel.gpu.allocator import snapshot
 from torchkeel.report.as_json import device_json
 from torchkeel.report.page_data import device_data
 from torchkeel.report.terminal import show_report
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.model import Block, Event, Frame, Recording, Segment, Snapshot
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.model import Block, Event, Frame, Recording, Segment, Snapshot
+from torchkeel.snapshots.parsing import from_dict
 
 SETTINGS = ["", "expandable_segments:True", "max_split_size_mb:32", "roundup_power2_divisions:4"]
 

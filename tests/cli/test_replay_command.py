@@ -9,8 +9,8 @@ from torchkeel.cli import main
 from torchkeel.gpu.allocator import snapshot
 from torchkeel.gpu.settings import MIB
 from torchkeel.hardware.catalog import device_profiles
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.writing import save
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.writing import save
 
 EXPANDABLE = "expandable_segments:True"
 

@@ -8,8 +8,8 @@ import pytest
 from mock_snapshot import MIB, RECORDED, Gpu, stack
 from processes import TORCHKEEL, python, torchkeel
 from torchkeel.cli import main
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.writing import save
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.writing import save
 
 
 @pytest.fixture

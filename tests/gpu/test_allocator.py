@@ -13,7 +13,7 @@ from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import MIB, Settings
 from torchkeel.gpu.supply import TieBreak
-from torchkeel.snapshot.statistics import flatten
+from torchkeel.snapshots.statistics import flatten
 
 POOL, OTHER_POOL = (0, 1), (0, 2)
 

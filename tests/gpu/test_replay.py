@@ -15,8 +15,8 @@ from torchkeel.gpu.replay.session import replay
 from torchkeel.gpu.replay.what_if import Card, what_if
 from torchkeel.gpu.settings import MIB, Settings
 from torchkeel.gpu.supply import TieBreak
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.model import Event, Recording, Snapshot
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.model import Event, Recording, Snapshot
 
 ROOMY = 1 << 40
 seeds = st.integers(0, 1 << 32)

@@ -6,7 +6,7 @@ from gpu.programs import FRAGMENTING, Machine, malloc
 from torchkeel.gpu.replay.session import replay
 from torchkeel.gpu.replay.what_if import Card, Verdict
 from torchkeel.gpu.settings import MIB, Settings
-from torchkeel.snapshot.model import Recording
+from torchkeel.snapshots.model import Recording
 
 EXPANDABLE = "expandable_segments:True"
 GROWING = [step for n in range(8) for step in (malloc(n, 30 + 10 * n), ("free", n))]

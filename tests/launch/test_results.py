@@ -10,7 +10,7 @@ import pytest
 
 from processes import TORCHKEEL, torchkeel
 from torchkeel.launch.spool import create_spool, open_spool
-from torchkeel.snapshot.loading import load
+from torchkeel.snapshots.loading import load
 
 MiB = 2**20
 OUTPUTS = ["--json", "out.json", "--record", "out.pickle", "--html", "out.html"]

@@ -7,7 +7,7 @@ import pytest
 
 from plans import contents, line_of, plan
 from torchkeel.analysis.devices import analyse
-from torchkeel.snapshot.loading import load
+from torchkeel.snapshots.loading import load
 
 MIB = 1 << 20
 WEIGHTS = 2048 * 2048 * 4

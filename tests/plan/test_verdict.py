@@ -17,7 +17,7 @@ from torchkeel.plan.messages import Evidence, Stop
 from torchkeel.plan.supervisor import Outcome
 from torchkeel.plan.verdict import judge
 from torchkeel.report.plan_terminal import show_plan
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 from torchkeel.virtual import Guess, Overflow, Unsupported
 
 GIB = 1 << 30

@@ -9,9 +9,9 @@ from mock_snapshot import FORWARD, MIB, RECORDED, TORCH, Gpu, stack
 from torchkeel.analysis.devices import analyse
 from torchkeel.base.sizes import format_size
 from torchkeel.report.html import write_html
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.model import Recording, Snapshot
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.model import Recording, Snapshot
+from torchkeel.snapshots.parsing import from_dict
 
 
 @pytest.fixture(scope="module")

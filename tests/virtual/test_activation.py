@@ -9,7 +9,7 @@ import pytest
 from processes import python
 from torchkeel import virtual
 from torchkeel.base.errors import UnsupportedError, UsageError
-from torchkeel.snapshot.loading import load
+from torchkeel.snapshots.loading import load
 
 
 @pytest.mark.parametrize(

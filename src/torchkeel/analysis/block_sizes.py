@@ -6,8 +6,8 @@ import functools
 from torchkeel.base.errors import UsageError
 from torchkeel.gpu import sizing
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshot.model import Snapshot
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+from torchkeel.snapshots.model import Snapshot
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 _CPU_ALIGNMENT = 64
 _CPU_PAGE = 4096

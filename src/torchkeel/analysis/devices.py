@@ -12,8 +12,8 @@ from torchkeel.analysis.moments import Moment, spare_at
 from torchkeel.analysis.origins import Origins
 from torchkeel.analysis.out_of_memory import Cause, OutOfMemory, diagnose
 from torchkeel.analysis.phases import Phases
-from torchkeel.snapshot.loading import collector_paused
-from torchkeel.snapshot.model import RecordedPeak, Snapshot, Stack
+from torchkeel.snapshots.loading import collector_paused
+from torchkeel.snapshots.model import RecordedPeak, Snapshot, Stack
 
 MAX_DIAGNOSES = 5  # a search for the largest batch fails many times
 

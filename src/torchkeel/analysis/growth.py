@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchkeel.analysis.lifetimes import Allocation, Lifetimes
 from torchkeel.analysis.origins import Kind, Origin, Phase
 from torchkeel.analysis.phases import Phases
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 MIN_STEPS = 3  # one to warm up, and two to compare
 _MAX_FIXED_SIZES = 8  # a stack that asks for more sizes than this follows its input's length

@@ -11,7 +11,7 @@ from sortedcontainers import SortedDict
 
 from torchkeel.analysis.block_sizes import BlockSizes
 from torchkeel.analysis.origins import Kind
-from torchkeel.snapshot.model import Event, Segment, Stack
+from torchkeel.snapshots.model import Event, Segment, Stack
 
 if TYPE_CHECKING:
     from torchkeel.analysis.origins import Origin

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torchkeel.analysis.block_sizes import BlockSizes
 from torchkeel.analysis.lifetimes import Allocation, Lifetimes, Reservation
 from torchkeel.analysis.origins import Kind, Phase
-from torchkeel.snapshot.model import Frame
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+from torchkeel.snapshots.model import Frame
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 
 class Holder(NamedTuple):

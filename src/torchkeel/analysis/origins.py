@@ -6,7 +6,7 @@ from enum import Enum
 from itertools import pairwise
 from typing import NamedTuple
 
-from torchkeel.snapshot.model import Frame, Stack
+from torchkeel.snapshots.model import Frame, Stack
 
 
 class Kind(str, Enum):

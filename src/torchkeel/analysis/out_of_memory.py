@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from torchkeel.analysis.moments import Moment
-from torchkeel.snapshot.model import Event, Frame
+from torchkeel.snapshots.model import Event, Frame
 
 
 class Cause(str, Enum):

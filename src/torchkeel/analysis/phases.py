@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 from torchkeel.analysis.lifetimes import Lifetimes
 from torchkeel.analysis.origins import Origins, Phase
-from torchkeel.snapshot.model import Event, Stack
+from torchkeel.snapshots.model import Event, Stack
 
 
 class Phases:

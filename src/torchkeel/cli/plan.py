@@ -122,7 +122,7 @@ def _write_outputs(plan: "Plan", arguments: argparse.Namespace) -> None:
 
 def _write_recordings(plan: "Plan", record: str | None, html: str | None) -> None:
     from torchkeel.report.html import write_page
-    from torchkeel.snapshot.writing import save
+    from torchkeel.snapshots.writing import save
 
     analyses = [usage.analysis for usage in plan.usages if usage.analysis]
     if not analyses:

@@ -14,7 +14,7 @@ from torchkeel.report.html import write_html
 from torchkeel.report.progress import load_with_progress, progress_bar
 from torchkeel.report.replay_json import describe_replay
 from torchkeel.report.replay_terminal import show_replay
-from torchkeel.snapshot.writing import save
+from torchkeel.snapshots.writing import save
 
 _EXIT_CODES = {
     Verdict.DOES_NOT_FIT: ExitCode.DOES_NOT_FIT,

@@ -12,7 +12,7 @@ from torchkeel.report.as_json import device_json
 from torchkeel.report.html import write_page
 from torchkeel.report.progress import load_with_progress, progress_bar
 from torchkeel.report.terminal import show_report
-from torchkeel.snapshot.loading import collector_paused
+from torchkeel.snapshots.loading import collector_paused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torchkeel.base.ranks import own_rank
 from torchkeel.cpu import limits, recording
 from torchkeel.cpu.native import native
-from torchkeel.snapshot.model import (
+from torchkeel.snapshots.model import (
     Block,
     Event,
     Frame,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchkeel.device.backend import Device, backend_for
 from torchkeel.device.summary import format_summary
-from torchkeel.snapshot.statistics import flatten
+from torchkeel.snapshots.statistics import flatten
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:

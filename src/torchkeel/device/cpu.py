@@ -99,7 +99,7 @@ class CpuBackend:
 
 def _snapshot(with_trace: bool) -> dict[str, Any]:
     from torchkeel.cpu.snapshots import take_snapshot
-    from torchkeel.snapshot.writing import to_dict
+    from torchkeel.snapshots.writing import to_dict
 
     _warn_unless_installed()
     return to_dict(take_snapshot(with_trace))

@@ -36,7 +36,7 @@ def dump_snapshot(
     device: Device = None,
 ) -> None:
     """Save `snapshot()` for `torchkeel report`, or for PyTorch's own viewer."""
-    from torchkeel.snapshot.writing import save
+    from torchkeel.snapshots.writing import save
 
     save(snapshot(device, augment_with_fx_traces), filename)
 

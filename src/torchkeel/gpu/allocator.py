@@ -14,8 +14,8 @@ from torchkeel.gpu.out_of_memory import OutOfMemory, Shortage
 from torchkeel.gpu.private_pools import Pools
 from torchkeel.gpu.settings import Settings
 from torchkeel.gpu.supply import Supply, TieBreak
-from torchkeel.snapshot.model import DEFAULT_POOL, PoolId
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+from torchkeel.snapshots.model import DEFAULT_POOL, PoolId
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 Backend = Literal["cuda", "xpu"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchkeel.gpu.counters import Counters
 from torchkeel.gpu.free_list import FreeList
-from torchkeel.snapshot.model import PoolId
+from torchkeel.snapshots.model import PoolId
 
 # A stack in PyTorch's format, innermost frame first. The model only passes it on.
 Frames = Sequence[Any] | None

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchkeel.snapshot.model import PoolId
-from torchkeel.snapshot.statistics import Stat
+from torchkeel.snapshots.model import PoolId
+from torchkeel.snapshots.statistics import Stat
 
 _SCOPES = ("all", "small_pool", "large_pool")
 _TALLIES = (

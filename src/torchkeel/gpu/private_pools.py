@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torchkeel.base.errors import UsageError
 from torchkeel.gpu.blocks import PoolPair
 from torchkeel.gpu.counters import Counters
-from torchkeel.snapshot.model import DEFAULT_POOL, PoolId
+from torchkeel.snapshots.model import DEFAULT_POOL, PoolId
 
 
 @dataclasses.dataclass(frozen=True)

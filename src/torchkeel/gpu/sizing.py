@@ -1,7 +1,7 @@
 """How a request is rounded, and how large a segment it asks the driver for."""
 
 from torchkeel.gpu.settings import MIB, NO_DIVISIONS, Settings
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 MIN_BLOCK = 512
 SMALL_SEGMENT = 2 * MIB

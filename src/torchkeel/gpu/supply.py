@@ -8,7 +8,7 @@ from torchkeel.gpu.blocks import FREE, UNMAPPED, Block, Cache, Frames, Pool, Seg
 from torchkeel.gpu.counters import Counters
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
-from torchkeel.snapshot.model import DEFAULT_POOL
+from torchkeel.snapshots.model import DEFAULT_POOL
 
 
 class TieBreak(Enum):

@@ -45,7 +45,7 @@ def _own_record(job: Job, scope: int) -> Record:
 def _heap_snapshot() -> dict[str, Any]:
     from torchkeel.cpu.native import native
     from torchkeel.cpu.snapshots import take_snapshot
-    from torchkeel.snapshot.writing import to_dict
+    from torchkeel.snapshots.writing import to_dict
 
     snapshot = take_snapshot()
     native.empty_caches()  # makes room for what follows, in a job that is short of it
@@ -95,7 +95,7 @@ def _publish(records: list[Record], job: Job) -> None:
 
 def _write_snapshots(records: list[Record], path: str) -> list[str]:
     """The first process gets the name that was asked for; the others, that name with a label."""
-    from torchkeel.snapshot.writing import save
+    from torchkeel.snapshots.writing import save
 
     stem, suffix = os.path.splitext(path)
     names: dict[str, Record] = {path: records[0]}
@@ -114,7 +114,7 @@ def _write_snapshots(records: list[Record], path: str) -> list[str]:
 
 def _write_html(records: list[Record], path: str) -> None:
     from torchkeel.report.html import write_html
-    from torchkeel.snapshot.parsing import from_dict
+    from torchkeel.snapshots.parsing import from_dict
 
     snapshots = [from_dict(record["snapshot"]) for record in records]
     for snapshot, record in zip(snapshots, records, strict=True):

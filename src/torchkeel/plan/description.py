@@ -7,7 +7,7 @@ from torchkeel.plan.supervisor import Outcome
 from torchkeel.plan.usage import Usage
 from torchkeel.plan.verdict import Plan
 from torchkeel.report.as_json import moment_json
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 Json = dict[str, Any]
 

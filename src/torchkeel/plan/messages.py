@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torchkeel.plan.guard.changes import Change, Holds
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 from torchkeel.virtual.findings import Guess, Overflow, Unsupported
 
 AUDIT = "TORCHKEEL_PLAN_AUDIT"  # set if each process has to report its own changes to files

@@ -23,7 +23,7 @@ from torchkeel.plan.guard.caches import Caches
 from torchkeel.plan.guard.ledger import Ledger
 from torchkeel.plan.inside.uploads import tracker_settings
 from torchkeel.plan.messages import AUDIT, PARK, Ask, Evidence, Halted, Stop, Wait, receive, send
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 _RUNTIME = "torchkeel.plan.inside.runtime"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

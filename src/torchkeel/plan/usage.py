@@ -11,8 +11,8 @@ from torchkeel.gpu.replay.what_if import Card
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import allowances
 from torchkeel.plan.messages import Evidence
-from torchkeel.snapshot.model import Recording, Snapshot
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.model import Recording, Snapshot
+from torchkeel.snapshots.parsing import from_dict
 
 # Growth is too slow to matter if the peak wouldn't double, nor the card fill, in this many steps.
 _STEPS_TO_DOUBLE, _STEPS_TO_FILL = 10_000, 1_000_000

@@ -13,7 +13,7 @@ from torchkeel.plan.allowances import allowances
 from torchkeel.plan.supervisor import Outcome
 from torchkeel.plan.usage import Usage
 from torchkeel.report.wording import place
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 
 class Verdict(Enum):

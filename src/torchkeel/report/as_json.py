@@ -6,7 +6,7 @@ from torchkeel.analysis.devices import DeviceAnalysis
 from torchkeel.analysis.growth import Growth
 from torchkeel.analysis.moments import Holder, Moment, Spare
 from torchkeel.analysis.out_of_memory import OutOfMemory
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 Json = dict[str, Any]
 

@@ -14,7 +14,7 @@ from torchkeel.base.text import printable
 from torchkeel.report import wording
 from torchkeel.report.holders import holders_text
 from torchkeel.report.page_data import device_data
-from torchkeel.snapshot.model import Snapshot
+from torchkeel.snapshots.model import Snapshot
 
 # Joined into one script, so each may use the names of those before it.
 _SCRIPTS = ("common", "trace", "summary", "plot", "timeline", "flame", "table", "segments", "main")

@@ -17,7 +17,7 @@ from torchkeel.analysis.lifetimes import Allocation
 from torchkeel.analysis.origins import Kind, Origin, owner_of
 from torchkeel.base.text import printable
 from torchkeel.report import wording
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 _INTEGER_TYPES = {"B": 2**8, "H": 2**16, "I": 2**32}
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(Kind)}

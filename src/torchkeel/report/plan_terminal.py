@@ -15,7 +15,7 @@ from torchkeel.base.sizes import format_size as size
 from torchkeel.base.text import printable
 from torchkeel.report import terminal, wording
 from torchkeel.report.wording import count
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 Description = Mapping[str, Any]
 

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from torchkeel.base.text import printable
-from torchkeel.snapshot import loading
-from torchkeel.snapshot.model import Snapshot
+from torchkeel.snapshots import loading
+from torchkeel.snapshots.model import Snapshot
 
 
 def load_with_progress(path: str) -> Snapshot:

@@ -12,7 +12,7 @@ from rich.text import Text
 from torchkeel.base.sizes import format_size
 from torchkeel.base.text import printable
 from torchkeel.report.wording import place
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 Description = Mapping[str, Any]
 

@@ -12,7 +12,7 @@ from torchkeel.analysis.origins import Kind, Phase
 from torchkeel.analysis.out_of_memory import Cause, OutOfMemory
 from torchkeel.base.sizes import format_size as size
 from torchkeel.base.text import printable
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 NO_STACK = "(no stack recorded)"
 

@@ -10,8 +10,8 @@ from torchkeel.analysis.moments import Moment
 from torchkeel.cpu import recording
 from torchkeel.device.backend import resolve
 from torchkeel.device.history import memory_snapshot, record_memory_history, snapshot
-from torchkeel.snapshot.model import Snapshot
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.model import Snapshot
+from torchkeel.snapshots.parsing import from_dict
 from torchkeel.testing import _torch
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torchkeel.base.errors import UnsupportedError
 from torchkeel.gpu.out_of_memory import Shortage
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 from torchkeel.virtual.guessed_sizes import GuessedSizes
 from torchkeel.virtual.stacks import current_lines, is_printing_a_tensor
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.hardware.profile import DeviceProfile
-from torchkeel.snapshot.model import Frame
-from torchkeel.snapshot.statistics import flatten
+from torchkeel.snapshots.model import Frame
+from torchkeel.snapshots.statistics import flatten
 from torchkeel.virtual.findings import Findings, Guess, Overflow, Unsupported
 from torchkeel.virtual.memory import Memory
 

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from torchkeel.analysis.origins import Owner, owner_of
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 
 NOWHERE = Frame("<unknown>", 0, "")
 

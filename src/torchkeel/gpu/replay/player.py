@@ -17,7 +17,7 @@ from torchkeel.gpu.replay.script import Script
 from torchkeel.gpu.replay.steps import Rare, RareStep, Squeeze
 from torchkeel.gpu.settings import Settings
 from torchkeel.gpu.supply import TieBreak
-from torchkeel.snapshot.model import DEFAULT_POOL, Event, PoolId
+from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId
 
 UNBOUNDED = 1 << 62
 _UNKNOWN_TOTAL = 1 << 42  # so large that a fraction of it limits nothing

@@ -6,7 +6,7 @@ from torchkeel.gpu import sizing
 from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.gpu.blocks import Block, PoolPair
 from torchkeel.gpu.replay.rewind import Held, Home, Inherited, Start
-from torchkeel.snapshot.model import PoolId
+from torchkeel.snapshots.model import PoolId
 
 
 def restore_layout(

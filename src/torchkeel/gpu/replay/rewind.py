@@ -10,8 +10,8 @@ from sortedcontainers import SortedDict, SortedList
 
 from torchkeel.gpu import sizing
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshot.model import DEFAULT_POOL, Event, PoolId, Segment, Stack
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId, Segment, Stack
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 ACQUIRES = frozenset({"segment_alloc", "segment_map"})
 RELEASES = frozenset({"segment_free", "segment_unmap"})

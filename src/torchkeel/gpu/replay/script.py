@@ -9,7 +9,7 @@ from torchkeel.gpu.allocator import Backend
 from torchkeel.gpu.replay.rewind import SEGMENT_ACTIONS, Start, by_address, rewind
 from torchkeel.gpu.replay.steps import PoolFinder, Squeeze, Step, StepReader
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshot.model import DEFAULT_POOL, Event, PoolId, Snapshot
+from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId, Snapshot
 
 
 @dataclasses.dataclass

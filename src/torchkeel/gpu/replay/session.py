@@ -18,9 +18,9 @@ from torchkeel.gpu.replay.what_if import (
     with_fair_comparison,
 )
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshot.loading import collector_paused
-from torchkeel.snapshot.model import Event, Recording, Snapshot
-from torchkeel.snapshot.parsing import from_dict
+from torchkeel.snapshots.loading import collector_paused
+from torchkeel.snapshots.model import Event, Recording, Snapshot
+from torchkeel.snapshots.parsing import from_dict
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from torchkeel.gpu import sizing
 from torchkeel.gpu.replay.rewind import ACQUIRES, COMPLETES, RELEASES, SEGMENT_ACTIONS
 from torchkeel.gpu.settings import UNLIMITED, Settings
-from torchkeel.snapshot.model import DEFAULT_POOL, Event, PoolId, Stack
-from torchkeel.snapshot.statistics import SMALL_POOL_LIMIT
+from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId, Stack
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 PoolFinder = Callable[[int, Event], PoolId]
 

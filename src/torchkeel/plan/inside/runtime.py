@@ -43,7 +43,7 @@ from torchkeel.plan.messages import (
     post,
     receive,
 )
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 from torchkeel.virtual.stacks import current_lines
 
 # A search that takes a tenth off the batch each time gets from a million to one in fewer.

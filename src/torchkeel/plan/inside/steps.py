@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torchkeel.snapshot.model import Frame
+from torchkeel.snapshots.model import Frame
 from torchkeel.virtual.stacks import current_lines
 
 

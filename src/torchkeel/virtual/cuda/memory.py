@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchkeel.gpu.allocator import CachingAllocator
-from torchkeel.snapshot.statistics import Stat
+from torchkeel.snapshots.statistics import Stat
 from torchkeel.virtual.gpu import VirtualGpu
 from torchkeel.virtual.memory import Memory
 from torchkeel.virtual.native import bridge

@@ -5,8 +5,8 @@ from torch.cuda import _memory_viz
 
 from mock_snapshot import RECORDED, Gpu, from_real_gpu
 from processes import python
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.writing import save
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.writing import save
 
 
 def scripted():
@@ -35,6 +35,6 @@ def test_pytorch_reads_what_we_save(tmp_path):
 
 def test_saving_imports_nothing_heavy():
     python("""
-        import sys, torchkeel.snapshot.writing
+        import sys, torchkeel.snapshots.writing
         assert not {"torch", "rich", "gzip", "sortedcontainers"} & sys.modules.keys()
     """)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torchkeel.base.errors import InputError
-from torchkeel.snapshot.event_shapes import EventShapes, Novelty
+from torchkeel.snapshots.event_shapes import EventShapes, Novelty
 
 MAX_NESTING = 64
 MAX_STRING_BYTES = 1 << 20

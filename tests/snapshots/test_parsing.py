@@ -5,8 +5,8 @@ import pytest
 
 from mock_snapshot import Gpu, stack
 from torchkeel.base.errors import InputError
-from torchkeel.snapshot.model import Block, Event, Frame
-from torchkeel.snapshot.parsing import MAX_STACK_DEPTH, MAX_TEXT_LENGTH, from_dict
+from torchkeel.snapshots.model import Block, Event, Frame
+from torchkeel.snapshots.parsing import MAX_STACK_DEPTH, MAX_TEXT_LENGTH, from_dict
 
 OLD_SEGMENT = {
     "device": 1,

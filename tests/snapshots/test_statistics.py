@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchkeel.snapshot.statistics import Stat, flatten
+from torchkeel.snapshots.statistics import Stat, flatten
 
 
 def test_a_stat_keeps_its_peak_and_totals():

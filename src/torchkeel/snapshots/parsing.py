@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from torchkeel.base.errors import InputError
-from torchkeel.snapshot.model import (
+from torchkeel.snapshots.model import (
     DEFAULT_POOL,
     FORMAT_VERSION,
     Annotation,

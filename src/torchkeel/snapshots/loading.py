@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 
 from torchkeel.base.errors import InputError
 from torchkeel.base.sizes import format_size
-from torchkeel.snapshot.model import Snapshot
-from torchkeel.snapshot.parsing import Parser
-from torchkeel.snapshot.unpickling import unpickle
+from torchkeel.snapshots.model import Snapshot
+from torchkeel.snapshots.parsing import Parser
+from torchkeel.snapshots.unpickling import unpickle
 
 MAX_BYTES = 4 << 30  # after decompression
 MAX_JSON_BYTES = 1 << 30  # which is read whole

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from torchkeel.snapshot.model import Event
+from torchkeel.snapshots.model import Event
 
 _MAX_EVENT_BYTES = 1 << 14
 _MAX_SHAPES = 1 << 16

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from mock_snapshot import RECORDED, Gpu
 from processes import python
 from torchkeel.base.errors import InputError
-from torchkeel.snapshot import loading, parsing, unpickling
-from torchkeel.snapshot.loading import load
-from torchkeel.snapshot.parsing import Parser, from_dict
-from torchkeel.snapshot.unpickling import unpickle
+from torchkeel.snapshots import loading, parsing, unpickling
+from torchkeel.snapshots.loading import load
+from torchkeel.snapshots.parsing import Parser, from_dict
+from torchkeel.snapshots.unpickling import unpickle
 
 DATA = Gpu().build_model().train(3).data()
 ENCODINGS = {
@@ -242,6 +242,8 @@ def test_progress_reaches_the_size_of_the_file():
 
 
 def test_a_pipe_can_be_read():
-    source = "from torchkeel.snapshot.loading import load; print(len(load('/dev/stdin').traces[0]))"
+    source = (
+        "from torchkeel.snapshots.loading import load; print(len(load('/dev/stdin').traces[0]))"
+    )
     result = python(source, input=ENCODINGS["json"].decode())
     assert int(result.stdout) == len(DATA["device_traces"][0])

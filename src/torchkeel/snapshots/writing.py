@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchkeel.base.files import open_whole
-from torchkeel.snapshot.model import FORMAT_VERSION, Event, Recording, Segment, Snapshot, Stack
+from torchkeel.snapshots.model import FORMAT_VERSION, Event, Recording, Segment, Snapshot, Stack
 
 _PROTOCOL = 4  # the newest that PyTorch's own viewer reads
 

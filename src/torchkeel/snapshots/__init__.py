@@ -1,0 +1,1 @@
+"""PyTorch's snapshot format: the type, safe loading, saving, and statistics."""
