@@ -12,7 +12,8 @@ TYPE_CHECKING = False  # `run` imports this before the program starts, and typin
 if TYPE_CHECKING:
     from typing import TypeVar
 
-    T = TypeVar("T")
+    Value = TypeVar("Value")
+    Default = TypeVar("Default")
 
 MAX_MEMORY = "TORCHKEEL_MAX_MEMORY"
 MEMORY_FRACTION = "TORCHKEEL_MEMORY_FRACTION"
@@ -33,9 +34,7 @@ class Settings:
         self.memory_fraction = _read(MEMORY_FRACTION, parse_fraction, None)
         self.allocator = _read(ALLOCATOR, parse_allocator, None)
         self.cache_allocator = _read(CACHE_ALLOCATOR, _parse_switch, False)
-        self.idle_seconds: float | None = _read(
-            IDLE_SECONDS, parse_idle_seconds, DEFAULT_IDLE_SECONDS
-        )
+        self.idle_seconds = _read(IDLE_SECONDS, parse_idle_seconds, DEFAULT_IDLE_SECONDS)
         if self.max_memory is not None and self.memory_fraction is not None:
             raise UsageError(f"{MAX_MEMORY} and {MEMORY_FRACTION} are both set; unset one")
 
@@ -87,7 +86,7 @@ def _number(text: str) -> float:
         return float("nan")  # which is in no range
 
 
-def _read(name: str, parse: Callable[[str], T], default: T) -> T:
+def _read(name: str, parse: Callable[[str], Value], default: Default) -> Value | Default:
     text = os.environ.get(name, "")
     try:
         return parse(text) if text.strip() else default

@@ -63,7 +63,8 @@ def _machine_facts(machine: Description) -> Iterable[tuple[str, str]]:
     yield "Usable cores", f"{machine['usable_cores']} ({machine['usable_cores_source']})"
     limit = format_size(machine["memory_limit_bytes"])
     yield "Memory limit", f"{limit} ({machine['memory_limit_source']})"
-    yield "Huge pages", _HUGE_PAGES.get(machine["huge_pages"], machine["huge_pages"])
+    mode: str = machine["huge_pages"]
+    yield "Huge pages", _HUGE_PAGES.get(mode, mode)
     if machine["torch"] is None:
         yield "PyTorch", "can't be imported, so instruction sets and GPUs are unknown"
         return
