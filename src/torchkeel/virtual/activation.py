@@ -44,9 +44,10 @@ def activate(
     global _active
     if isinstance(profile, str):
         profile = find_profile(profile)
-    _check(profile, device_count)
+    _check_card(profile, device_count)
     Settings.from_environment(os.environ)  # a mistake in it is better reported now than mid-run
     settings = None if conf is None else Settings.parse(conf)
+    _check_process()
     build.bridge_library(_torch_folder())
 
     findings = Findings()
@@ -66,7 +67,7 @@ def activate(
     return gpu
 
 
-def _check(profile: DeviceProfile, device_count: int) -> None:
+def _check_process() -> None:
     if sys.platform != "linux":
         raise UnsupportedError("the virtual GPU needs Linux")
     if _active is not None:
@@ -76,6 +77,9 @@ def _check(profile: DeviceProfile, device_count: int) -> None:
             "torch was imported too early: the virtual GPU must be in place first. "
             "Start the program as `torchkeel run --virtual-gpu NAME ...`"
         )
+
+
+def _check_card(profile: DeviceProfile, device_count: int) -> None:
     if profile.backend != "cuda":
         raise UnsupportedError(
             f"the virtual GPU models NVIDIA cards only, and {profile.name} is not one: its "

@@ -76,7 +76,10 @@ def _compile(compiler: list[str], torch_folder: Path, library: Path) -> None:
     draft = library.with_suffix(".tmp")
     # One translation unit, since reading PyTorch's headers takes most of the time.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
-    folders = [f"-I{_SOURCES}", f"-I{torch_folder / 'include'}", f"-L{torch_folder / 'lib'}"]
+    # In conda, the libraries in torch's folder are links, and the headers lie near their targets.
+    prefix = (torch_folder / "lib" / "libc10.so").resolve().parents[1]
+    includes = [_SOURCES, torch_folder / "include", prefix / "include"]
+    folders = [*(f"-I{folder}" for folder in includes), f"-L{torch_folder / 'lib'}"]
     command = [*compiler, *_FLAGS, *folders, "-x", "c++", "-", "-o", str(draft), *_LIBRARIES]
     try:
         result = subprocess.run(command, input=unit.encode(), capture_output=True)
