@@ -141,3 +141,18 @@ def test_this_pytorchs_stacks_still_say_what_we_read_in_them(tmp_path):
     # The peak is in backward, among the activations that checkpointing computes again.
     assert device.peak.phase is Phase.BACKWARD
     assert max(device.peak.kinds, key=device.peak.kinds.get) is Kind.ACTIVATIONS
+
+
+def test_gradients_under_a_fused_optimizer_when_frees_have_no_stacks():
+    gpu = Gpu().build_model()
+    for _ in range(3):
+        saved = gpu.allocate(40, FORWARD)
+        gradients = [gpu.allocate(size, BACKWARD_THREAD) for size in (12, 14)]
+        for block in (gpu.allocate(30, BACKWARD_THREAD), saved, *gradients):
+            gpu.free(block)
+    assert mebibytes(gpu.analysis().peak.kinds) == {
+        "parameters": 26,
+        "activations": 40,
+        "gradients": 26,
+        "temporaries": 30,
+    }

@@ -39,6 +39,8 @@ def label_trace(lifetimes: Lifetimes, phases: Phases, origins: Origins) -> None:
             freed_in=freer.phase if freer else phases.phase_at(each.died),
             outlives_run=each.died >= starts[run + 1],
         )
+    if not phases.frees_have_stacks:
+        _label_gradients_freed_unseen(lifetimes, phases)
     _label_unfinished(lifetimes, phases)
     _label_by_gradients(lifetimes, phases)
     _label_replaced_parameters(lifetimes, phases)
@@ -76,6 +78,25 @@ def _kind(
     if freer and origin.site and freer.site == origin.site and not outlives_run:
         return Kind.TEMPORARIES
     return Kind.UNKNOWN
+
+
+def _label_gradients_freed_unseen(lifetimes: Lifetimes, phases: Phases) -> None:
+    """A fused optimizer allocates nothing, so the frees of `zero_grad` seem to end backward.
+
+    They show by outliving its last allocation, and by having the size of a parameter.
+    """
+    allocations = lifetimes.allocations
+    sizes = {each.requested for each in allocations if each.kind is Kind.PARAMETERS}
+    made = [each for each in allocations if each.origin.phase is Phase.BACKWARD]
+    last_born = {phases.run_at(each.born): each.born for each in made}
+    for each in made:
+        is_candidate = each.kind is Kind.TEMPORARIES and not each.origin.kind
+        if (
+            is_candidate
+            and each.requested in sizes
+            and each.died > last_born[phases.run_at(each.born)]
+        ):
+            each.kind = Kind.GRADIENTS
 
 
 def _label_unfinished(lifetimes: Lifetimes, phases: Phases) -> None:
