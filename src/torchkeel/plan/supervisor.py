@@ -170,6 +170,7 @@ class _Supervisor:
                 return self._admit(message)
             case Wait():
                 self._waiting[connection] = message.pid
+                connection.sendall(b"!", socket.MSG_NOSIGNAL)
                 return self._stop is not None
             case Halted():
                 self._halted[message.pid] = message.line

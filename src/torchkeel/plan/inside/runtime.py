@@ -128,6 +128,7 @@ class _Runtime:
     def listen(self) -> None:
         with _exiting_if_orphaned():
             self._connection = post(self._address, Wait(os.getpid()))
+            self._connection.recv(1)  # or the plan could end before it knows that we exist
         _thread.start_new_thread(self._wait_for_the_end, (self._connection,))
 
     def _after_fork(self) -> None:
