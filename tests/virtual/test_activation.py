@@ -124,3 +124,23 @@ def test_every_event_matches_a_real_gpu(name, tmp_path):
         for path in (tmp_path / "ours.pickle", Path(folder, f"{name}.pickle"))
     )
     assert ours == real
+
+
+def test_exit_right_after_backward_while_its_thread_lags():
+    python("""
+        import os, pathlib
+        from torchkeel import virtual
+
+        virtual.activate("t4", compute_values=False)
+        import torch
+
+        x = torch.randn(1024, 1280, device="cuda", requires_grad=True)
+        (x * 2).sum().backward()
+        tasks = pathlib.Path("/proc/self/task").iterdir()
+        (thread,) = (int(t.name) for t in tasks if "pt_autograd_" in (t / "comm").read_text())
+        core = {min(os.sched_getaffinity(0))}
+        os.sched_setaffinity(0, core)
+        os.sched_setaffinity(thread, core)
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        (x * 2).sum().backward()
+    """)

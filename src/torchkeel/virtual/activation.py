@@ -1,5 +1,6 @@
 """Puts the virtual GPU in place as the program imports torch."""
 
+import atexit
 import os
 import sys
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from torchkeel.virtual import build, native
 from torchkeel.virtual.findings import Findings
 from torchkeel.virtual.gpu import VirtualGpu
 from torchkeel.virtual.memory import Memory
+from torchkeel.virtual.shutdown import wait_for_autograd_threads
 
 _active: VirtualGpu | None = None
 
@@ -113,3 +115,4 @@ def _install_kernels(gpu: VirtualGpu) -> None:
 
     kernels.install(gpu)
     patches.install(gpu)
+    atexit.register(wait_for_autograd_threads)
