@@ -1,4 +1,5 @@
 import pytest
+from _pytest.pytester import SysModulesSnapshot
 
 from mock_gpu import hide_gpus, pretend
 from torchkeel.testing import devices
@@ -28,3 +29,16 @@ def run(pytester, machine):
         return pytester.runpytest_inprocess("-rA", "--strict-markers", "-p", "no:memray", *options)
 
     return run_module
+
+
+@pytest.fixture(autouse=True)
+def keep_libraries_imported(monkeypatch):
+    """pytester unloads what a session imported, but PyTorch's modules can be loaded only once."""
+    remember = SysModulesSnapshot.__init__
+
+    def is_library(name):
+        return name.partition(".")[0] in {"torch", "torchkeel", "numpy", "sympy", "mpmath"}
+
+    monkeypatch.setattr(
+        SysModulesSnapshot, "__init__", lambda self, **_: remember(self, is_library)
+    )
