@@ -24,6 +24,10 @@ void release_what_we_can(auto release) noexcept {
   }
 }
 
+Segment segment_of(Allocation adopted) {
+  return {Range::at(adopted.address, block_size(adopted.requested)), pool_for(adopted.requested)};
+}
+
 }  // namespace
 
 Heap::Heap(System& system, std::size_t shards, bool (*may_fail)())
@@ -190,6 +194,32 @@ void Heap::count_free(Allocation allocation, StackId stack) {
   if (recorder_) recorder_->freed(allocation.address, stack);
 }
 
+// ---- Memory from elsewhere
+
+void Heap::adopt(Allocation allocation) {
+  const StackId stack = capture(allocation_stack_);
+  const Segment segment = segment_of(allocation);
+  const std::lock_guard pause(everything_);
+  if (admit(segment.range.size(), Effort::normal) != Refusal::none) {
+    ++ledger_.incidents.retries;
+    release_cache();
+    const Refusal refusal = admit(segment.range.size(), Effort::frugal);
+    if (refusal != Refusal::none) fail(refusal, allocation.requested, stack);
+  }
+  if (!adopted_.emplace(allocation.address, allocation.requested).second) return;
+  count_gain(segment);
+  count_allocation(arena_lane(), allocation, stack);
+}
+
+void Heap::disown(Address address) {
+  const StackId stack = capture(free_stack_);
+  const std::lock_guard lock(arena_mutex_);
+  if (const auto entry = adopted_.extract(address)) {
+    count_free({address, entry.mapped()}, stack);
+    lost(segment_of({address, entry.mapped()}));
+  }
+}
+
 // ---- The cache
 
 void Heap::empty_cache() {
@@ -278,9 +308,13 @@ Refusal Heap::admit(std::size_t growth, Effort effort) {
   return budget_.admit(current(kReservedBytes), growth, effort, heeds_host);
 }
 
-void Heap::gained(Segment segment) {
+void Heap::count_gain(Segment segment) {
   ledger_.count_gain(arena_lane(), segment);
   if (recorder_) recorder_->gained(segment.range);
+}
+
+void Heap::gained(Segment segment) {
+  count_gain(segment);
   // The kernel charges a page when it is touched. Until then, the next check would count it free.
   if (budget_.host().enforced && !plugin_) system_.populate(segment.range);
 }
@@ -311,18 +345,26 @@ void Heap::record(std::optional<RecordingOptions> options) {
 
 HeapState Heap::state(bool with_events) {
   const std::lock_guard pause(everything_);
-  return {arena().segments(), allocations(), !plugin_,
+  return {all_segments(), allocations(), !plugin_,
           recorder_ ? std::optional(recorder_->history(with_events)) : std::nullopt};
 }
 
 std::vector<Segment> Heap::segments() {
   const std::lock_guard lock(arena_mutex_);
-  return arena().segments();
+  return all_segments();
+}
+
+std::vector<Segment> Heap::all_segments() {
+  std::vector<Segment> found = arena().segments();
+  for (const auto& [address, requested] : adopted_)
+    found.push_back(segment_of({address, requested}));
+  return found;
 }
 
 std::vector<Allocation> Heap::allocations() {
   std::vector<Allocation> found = arena().allocations();
   for (const Shard& shard : shards_) std::ranges::copy(shard.allocations(), back_inserter(found));
+  for (const auto& [address, requested] : adopted_) found.push_back({address, requested});
   return found;
 }
 
@@ -330,7 +372,7 @@ void Heap::check() {
   const std::lock_guard pause(everything_);
   arena().check();
   RangeSet held, live;
-  for (const Segment& segment : arena().segments()) held.add(segment.range);
+  for (const Segment& segment : all_segments()) held.add(segment.range);
   std::size_t count = 0, requested = 0;
   for (const Allocation& allocation : allocations()) {
     const Range block = Range::at(allocation.address, block_size(allocation.requested));

@@ -53,6 +53,10 @@ class Heap final : private Accounts {
   // False if `pointer` isn't a live block of ours.
   bool free(void* pointer) noexcept;
 
+  // Counts memory that was mapped elsewhere as a block in a segment of its own. Throws Shortage.
+  void adopt(Allocation allocation);
+  void disown(Address address);
+
   void empty_cache();
   // Call this regularly. Releases what has lain idle for the delay, and all when the host is short.
   void tidy();
@@ -110,8 +114,10 @@ class Heap final : private Accounts {
   void release_holes();
   std::size_t hole_bytes();
   std::optional<std::size_t> host_available_if_caching();
+  std::vector<Segment> all_segments();
   std::vector<Allocation> allocations();
 
+  void count_gain(Segment segment);
   Refusal admit(std::size_t growth, Effort effort) override;
   void gained(Segment segment) override;
   void lost(Segment segment) override;
@@ -134,6 +140,7 @@ class Heap final : private Accounts {
 
   alignas(64) std::mutex arena_mutex_;
   PageArena pages_;
+  std::map<Address, std::size_t> adopted_;  // to the requested size
   Budget budget_;
   std::optional<Clock::duration> idle_delay_;
   LowWater idle_, holes_;

@@ -39,6 +39,20 @@ void notify_python(const Shortage& shortage) {
   notifying = false;
 }
 
+void adopt(Address address, std::size_t size) {
+  if (size == 0 || size >= kMaxRequest || address % kAlignment != 0) {
+    throw nb::value_error("only an aligned block that isn't empty can be adopted");
+  }
+  try {
+    hook::heap().adopt({address, size});
+  } catch (const Shortage& shortage) {
+    if (python_observer) notify_python(shortage);
+    const nb::object type = nb::module_::import_("torch").attr("OutOfMemoryError");
+    PyErr_SetString(type.ptr(), describe(shortage).c_str());
+    throw nb::python_error();
+  }
+}
+
 }  // namespace
 
 void bind_limits(nb::module_& module) {
@@ -48,6 +62,8 @@ void bind_limits(nb::module_& module) {
         hook::heap().set_limit({bytes, std::move(origin)});
       },
       nb::arg().none(), nb::arg(), WithoutGil());
+  module.def("adopt", adopt);
+  module.def("disown", [](Address address) { hook::heap().disown(address); });
   module.def("watch_host", [](const HostRow& host, bool enforced) {
     hook::heap().set_host_policy({host_from(host), enforced, warn_host_is_short});
   });

@@ -64,3 +64,16 @@ TEST(a_failing_kernel_leaves_the_heap_whole) {
   f.system.failure_rate = 0;
   CHECK(f.refusal_of(8 * MiB) == Refusal::none && f.statistics().incidents.ooms == 5);
 }
+
+TEST(adopted_memory_counts_and_takes_the_place_of_the_cache) {
+  Fixture f;
+  f.heap.set_limit({10 * MiB, "test"});
+  f.heap.free(f.heap.allocate(8 * MiB));
+  const Address elsewhere = f.system.reserve(8 * MiB);
+  f.heap.adopt({elsewhere, 8 * MiB - 1});
+  CHECK(f.allocated() == 8 * MiB && f.reserved() == 8 * MiB);
+  CHECK(f.refusal_of(4 * MiB) == Refusal::limit);
+  f.heap.check();
+  f.heap.disown(elsewhere);
+  CHECK(f.allocated() == 0 && f.reserved() == 0);
+}
