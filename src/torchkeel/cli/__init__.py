@@ -9,6 +9,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from torchkeel.base.errors import TorchkeelError, UsageError
 from torchkeel.base.text import printable
@@ -37,19 +38,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ExitCode.FAILED
 
 
-def _dispatch(argv: list[str]) -> int:
-    if not argv or argv[0] not in _COMMANDS:
-        return _show_overview(argv)
-    name = argv[0]
-    command = importlib.import_module(f"{__name__}.{name}")
+def parse(argv: list[str]) -> argparse.Namespace:
+    """The arguments of a command line, which starts with the name of a command."""
+    command = _module(argv[0])
     parser = argparse.ArgumentParser(
-        prog=f"torchkeel {name}", description=_COMMANDS[name], allow_abbrev=False
+        prog=f"torchkeel {argv[0]}", description=_COMMANDS[argv[0]], allow_abbrev=False
     )
     command.add_arguments(parser)
     # A command that runs a program has to find where its own options end.
-    parse = getattr(command, "parse", argparse.ArgumentParser.parse_args)
-    code: ExitCode = command.execute(parse(parser, argv[1:]))
+    parse_options = getattr(command, "parse", argparse.ArgumentParser.parse_args)
+    arguments: argparse.Namespace = parse_options(parser, argv[1:])
+    return arguments
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] not in _COMMANDS:
+        return _show_overview(argv)
+    code: ExitCode = _module(argv[0]).execute(parse(argv))
     return code
+
+
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{command}")
 
 
 def _show_overview(argv: list[str]) -> int:
