@@ -1,8 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(torchkeel LANGUAGES NONE)
+project(torchkeel LANGUAGES C CXX)
 
-# Elsewhere the package is pure Python, and the commands that need the heap say so.
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  enable_language(C CXX)
-  add_subdirectory(native)
-endif()
+# Only for Linux: pyproject.toml says when the package is built without it.
+add_subdirectory(native)
