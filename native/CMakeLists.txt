@@ -33,3 +33,4 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN torchkeel $
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_libraries(_native PRIVATE heap ${CMAKE_DL_LIBS} rt)
 install(TARGETS _native LIBRARY DESTINATION torchkeel/cpu)
+add_subdirectory(symmetric)

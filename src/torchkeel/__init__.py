@@ -51,7 +51,7 @@ _EXPORTS = {
     "hardware.profile": ["DeviceProfile"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_PACKAGES = ("ops", "testing")
+_PACKAGES = ("ops", "symmetric_memory", "testing")
 
 __all__ = sorted(_HOMES)
 

@@ -1,4 +1,5 @@
 from torchkeel import ops as ops
+from torchkeel import symmetric_memory as symmetric_memory
 from torchkeel import testing as testing
 from torchkeel.base.errors import InputError as InputError
 from torchkeel.base.errors import TorchkeelError as TorchkeelError
