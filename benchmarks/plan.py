@@ -4,7 +4,9 @@ The model is transformers' own, with AdamW in bfloat16 and 2,048 tokens a step. 
 ordinary CUDA script; MemTracker gets that script rewritten for it, on fake CPU tensors.
 The targets are 30 s and 1.5 GiB for 7B, and 120 s and 3 GiB for 70B.
 
-    python benchmarks/plan.py [7b] [70b] [--only plan|tracker]
+70b/N plans examples/train_llama_fsdp.py as one of N ranks, with the targets of 70B.
+
+    python benchmarks/plan.py [7b] [70b] [70b/64] [70b/1024] [--only plan|tracker]
 """
 
 import argparse
@@ -13,10 +15,13 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
 GIB = 1 << 30
+PLAN = [sys.executable, "-m", "torchkeel", "plan", "--keep-going", "--json", "-"]
+SHARDED = Path(__file__).parents[1] / "examples" / "train_llama_fsdp.py"
 STEPS = {"plan": 5, "tracker": 1}  # five would take the tracker minutes
 MODELS = {
     "7b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
@@ -71,6 +76,15 @@ def track(name):
     print(json.dumps({"steps": 1, "devices": [{"peak_allocated_bytes": peak}]}))
 
 
+def commands_for(name):
+    if ranks := name.partition("/")[2]:
+        return {"plan": [*PLAN, "--device=h100", "--world-size", ranks, SHARDED]}
+    return {
+        "plan": [*PLAN, "--device=h200", __file__, "--be", "train", name],
+        "tracker": [sys.executable, __file__, "--be", "track", name],
+    }
+
+
 def measure(command):
     """The seconds, the most RAM that all its processes held at once, and its JSON."""
     started, most = time.perf_counter(), 0
@@ -87,7 +101,7 @@ def measure(command):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=[*MODELS, "70b/64", "70b/1024"])
     parser.add_argument("--only", choices=["plan", "tracker"])
     parser.add_argument("--be", choices=["train", "track"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -95,21 +109,18 @@ def main():
         {"train": train, "track": track}[arguments.be](*arguments.models)
         return
 
-    plan = [sys.executable, "-m", "torchkeel", "plan", "--device", "h200", "--keep-going"]
-    subprocess.run([*plan, "--", "true"], capture_output=True)  # builds the bridge
-    commands = {
-        "plan": [*plan, "--json", "-", __file__, "--be", "train"],
-        "tracker": [sys.executable, __file__, "--be", "track"],
-    }
-    print("model  tool     steps  seconds  RAM GiB  allocated GiB  reserved GiB")
+    subprocess.run([*PLAN, "--device=h200", "--", "true"], capture_output=True)  # builds the bridge
+    print("model     tool     steps  seconds  RAM GiB  allocated GiB  reserved GiB")
     for name in arguments.models:
-        for tool in [arguments.only] if arguments.only else commands:
-            seconds, ram, result = measure([*commands[tool], name])
+        for tool, command in commands_for(name).items():
+            if arguments.only not in (None, tool):
+                continue
+            seconds, ram, result = measure(command)
             assert result["steps"] == STEPS[tool], result
             [device] = result["devices"]
             reserved = device.get("peak_reserved_bytes")
             print(
-                f"{name:5}  {tool:7}  {STEPS[tool]:5}  {seconds:7.1f}  {ram / GIB:7.2f}  "
+                f"{name:8}  {tool:7}  {STEPS[tool]:5}  {seconds:7.1f}  {ram / GIB:7.2f}  "
                 f"{device['peak_allocated_bytes'] / GIB:13.2f}  "
                 f"{f'{reserved / GIB:.2f}' if reserved else 'not known':>12}",
                 flush=True,

@@ -1,7 +1,9 @@
 """The plugin of the inner sessions. It switches the virtual GPU on before torch is imported."""
 
+import functools
 import gc
 import os
+import sys
 
 import pytest
 
@@ -37,3 +39,37 @@ def peak():
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     return measure
+
+
+@pytest.fixture
+def in_use():
+    """The bytes that tensors have asked for now."""
+    import torch
+
+    return lambda: torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+
+
+@pytest.fixture(scope="session")
+def all_groups():
+    from torchkeel.virtual import distributed
+
+    return distributed.install(GPU, lambda: sys.exit("impossible checkpoint"), every_backend=False)
+
+
+@pytest.fixture
+def groups(all_groups):
+    """Process groups on NCCL are simulated. Those that a check makes end with it."""
+    import torch.distributed as dist
+
+    all_groups.most_communicators = 0
+    yield all_groups
+    dist.destroy_process_group()
+    gc.collect(0)  # which holds all that is new, since the collector is off
+
+
+@pytest.fixture
+def join(groups):
+    """Become one rank of a job on NCCL."""
+    import torch.distributed as dist
+
+    return functools.partial(dist.init_process_group, backend="nccl", rank=0)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import sys
 from typing import TYPE_CHECKING
 
@@ -43,6 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stop after this many optimizer steps (default: 5)",
     )
     parser.add_argument(
+        "--world-size",
+        metavar="N",
+        type=options.typed(options.parse_count),
+        help="plan one rank of a job on N cards (default: what torchrun is told, or else one card)",
+    )
+    parser.add_argument(
+        "--rank",
+        metavar="R",
+        type=options.typed(_parse_rank),
+        default=0,
+        help="the rank to plan (default: 0)",
+    )
+    parser.add_argument(
         "--conf", metavar="SETTINGS", help="allocator settings, written as in PYTORCH_ALLOC_CONF"
     )
     parser.add_argument(
@@ -81,6 +95,8 @@ def execute(arguments: argparse.Namespace) -> ExitCode:
         keep_going=arguments.keep_going,
         allow_writes=arguments.allow_writes,
         stdout=2 if STDOUT in (arguments.json, arguments.record, arguments.html) else None,
+        rank=arguments.rank,
+        world_size=arguments.world_size,
     )
     plan = judge(supervise(request), profile)
     _write_outputs(plan, arguments)
@@ -96,14 +112,28 @@ def _parse_steps(text: str) -> int | None:
         raise UsageError(f"{error}, nor 'all'") from None
 
 
+def _parse_rank(text: str) -> int:
+    try:
+        return 0 if text == "0" else options.parse_count(text)
+    except UsageError:
+        raise UsageError(f"{text!r} is not a rank: they count from 0") from None
+
+
 def _check(arguments: argparse.Namespace, command: list[str]) -> None:
     """Refuse now what would otherwise go wrong after a long wait."""
+    from torchkeel.plan.ranks import choose_rank
+
     options.check_outputs(arguments, *arguments.program[:1])
     if "" in arguments.allow_writes:
         raise UsageError("--allow-writes needs the name of a file or folder")
     is_script = command[0] == sys.executable and command[1:] and not command[1].startswith("-")
     if is_script and not os.path.exists(command[1]):
-        raise InputError(f"can't run {command[1]}: there is no such file")
+        hint = "; to run a command, put -- before it" if shutil.which(command[1]) else ""
+        raise InputError(f"can't run {command[1]}: there is no such file{hint}")
+    if arguments.world_size:
+        choose_rank(arguments.rank, arguments.world_size)
+    elif arguments.rank and is_script:
+        raise UsageError("--rank needs --world-size, or a launcher such as torchrun")
 
 
 def _write_outputs(plan: "Plan", arguments: argparse.Namespace) -> None:

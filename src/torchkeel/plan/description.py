@@ -16,10 +16,13 @@ def describe_plan(plan: Plan) -> Json:
     outcome, evidence = plan.outcome, plan.outcome.evidence
     usages = plan.usages or [Usage(Evidence(0, "", None), plan.profile)]
     cards = plan.cards_that_would_do() if plan.has_seen_all_it_needs else None
+    ranked = next((e for e in (usages[0].evidence, *evidence) if e.world_size), None)
     return {
         "verdict": plan.verdict.value,
         "reasons": [{"code": r.code, "text": r.text, "site": _site(r.line)} for r in plan.reasons],
         "card": {"name": plan.profile.name, "total_memory": plan.profile.total_memory},
+        "rank": ranked and ranked.rank,
+        "world_size": ranked and ranked.world_size,
         "steps": max((each.steps for each in evidence), default=0),
         "ended": _ending(outcome),
         "devices": [_device(usage) for usage in usages],
@@ -61,7 +64,7 @@ def _ending(outcome: Outcome) -> Json:
 def _device(usage: Usage) -> Json:
     evidence, analysis = usage.evidence, usage.analysis
     return {
-        "device": 0,
+        "device": evidence.device,
         "pid": evidence.pid or None,
         "rank": evidence.rank,
         "program": evidence.program or None,
@@ -71,6 +74,7 @@ def _device(usage: Usage) -> Json:
             {"name": a.name, "low_bytes": a.low, "typical_bytes": a.typical, "high_bytes": a.high}
             for a in usage.allowances
         ],
+        "nccl_communicators": evidence.nccl_groups,
         "needed_bytes": usage.needed_bytes,
         "headroom_bytes": usage.headroom_bytes,
         "steps": evidence.steps,

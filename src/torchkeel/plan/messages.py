@@ -58,6 +58,9 @@ class Evidence:
     program: str
     rank: int | None
     is_final: bool = False
+    world_size: int | None = None  # if it was planned as one rank of many
+    device: int = 0  # the card that the figures are of
+    foreign_cards: dict[int, int] = field(default_factory=dict)  # its peak on other ranks' cards
     peak_allocated: int = 0
     peak_reserved: int = 0
     steps: int = 0

@@ -23,6 +23,7 @@ from torchkeel.plan.guard.caches import Caches
 from torchkeel.plan.guard.ledger import Ledger
 from torchkeel.plan.inside.uploads import tracker_settings
 from torchkeel.plan.messages import AUDIT, PARK, Ask, Evidence, Halted, Stop, Wait, receive, send
+from torchkeel.plan.ranks import choose_rank
 from torchkeel.snapshots.model import Frame
 
 _RUNTIME = "torchkeel.plan.inside.runtime"
@@ -40,6 +41,8 @@ class Request:
     keep_going: bool
     allow_writes: Sequence[str]
     stdout: int | None  # where the program's output goes, if not to ours
+    rank: int = 0
+    world_size: int | None = None  # if None, a launcher may tell
 
 
 @dataclass
@@ -120,8 +123,12 @@ class _Supervisor:
             "steps": request.steps,
             "conf": request.conf,
             "keep_going": request.keep_going,
+            "rank": request.rank,
+            "world_size": request.world_size,
         }
         environment = environment_for(options, _RUNTIME) | tracker_settings(scratch)
+        if request.world_size:
+            environment |= choose_rank(request.rank, request.world_size).environment()
         self._listener = syscalls.watch_this_thread()
         environment[AUDIT] = "" if self._listener else "1"
         return processes.spawn(request.command, environment, request.stdout)

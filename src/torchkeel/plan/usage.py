@@ -27,8 +27,13 @@ class Usage:
         if evidence.snapshot:
             self.snapshot, evidence.snapshot = from_dict(evidence.snapshot), None
             self.snapshot.source = evidence.program
-            room = profile.total_memory - self.allowances[0].low
-            self.snapshot.recording = Recording("cuda", profile.name, evidence.rank, room)
+            self.snapshot.recording = Recording("cuda", profile.name, evidence.rank, self._limit())
+
+    def _limit(self) -> int:
+        """For the page: the room in which memory ran out, or that leaves the verdict's headroom."""
+        if self.evidence.overflows:
+            return self.profile.total_memory - self.allowances[0].low
+        return self.evidence.peak_reserved + max(self.headroom_bytes, 0)
 
     @cached_property
     def analysis(self) -> DeviceAnalysis | None:

@@ -10,6 +10,7 @@ from torchkeel.base.sizes import format_size as size
 from torchkeel.hardware.catalog import device_profiles
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import allowances
+from torchkeel.plan.messages import Evidence
 from torchkeel.plan.supervisor import Outcome
 from torchkeel.plan.usage import Usage
 from torchkeel.report.wording import place
@@ -107,6 +108,7 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
             + (" Plan more --steps." if stop.reason == "steps" else ""),
             line,
         )
+    yield from _from_foreign_cards(evidence)
     is_cut_short = stop.reason != "exit"
     if is_cut_short and evidence.steps and usage.growth_per_step:
         yield _growth(usage)
@@ -116,6 +118,16 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
     # A program that has backed off from a full card would do so on a smaller one too.
     if not evidence.overflows and not usage.survives_the_worst_allowances():
         yield _margin(usage)
+
+
+def _from_foreign_cards(evidence: Evidence) -> Iterator[Reason]:
+    if cards := evidence.foreign_cards:
+        places = ", ".join(f"{size(peak)} on cuda:{card}" for card, peak in cards.items())
+        text = (
+            f"Rank {evidence.rank} used cards that other ranks need: it reserved {places}. "
+            "Does it call torch.cuda.set_device(LOCAL_RANK) first, and load with a map_location?"
+        )
+        yield _doubt("foreign_card", text)
 
 
 def _overflow(usage: Usage) -> Reason:
@@ -164,12 +176,12 @@ def _from_unsupported_calls(outcome: Outcome) -> Iterator[Reason]:
 
 
 def _from_sharing(usages: list[Usage], profile: DeviceProfile) -> Iterator[Reason]:
-    """Each process has had a card to itself. Ranks would, but other processes share one."""
-    unranked = [usage for usage in usages if usage.evidence.rank is None]
-    for usage in unranked:
+    """Each process has had a card to itself. Different ranks would, but others share one."""
+    for usage in usages:
         start = usage.evidence.weights_since or 0
+        sharing = [each for each in usages if each.evidence.rank == usage.evidence.rank]
         together = [
-            u for u in unranked if (u.evidence.weights_since or 0) <= start <= u.evidence.until
+            u for u in sharing if (u.evidence.weights_since or 0) <= start <= u.evidence.until
         ]
         total = sum(each.most_needed_bytes for each in together)
         if len(together) > 1 and total > profile.total_memory:

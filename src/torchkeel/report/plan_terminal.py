@@ -70,9 +70,13 @@ def _guesses(guesses: list[Description]) -> Iterator[Padding]:
         yield _paragraph(f"{', '.join(places)}: {description}")
 
 
+def _rank(plan: Description) -> str:
+    return f"rank {plan['rank']} of {plan['world_size']}"
+
+
 def _budget_title(plan: Description, device: Description) -> str:
     if len(plan["devices"]) == 1:
-        return "Memory"
+        return f"Memory of {_rank(plan)}" if plan["world_size"] else "Memory"
     rank = "" if device["rank"] is None else f", rank {device['rank']}"
     return f"Memory of {device['program']} (process {device['pid']}{rank})"
 
@@ -85,6 +89,8 @@ def _budget(plan: Description, device: Description) -> Table:
     table.add_row("Peak reserved", size(device["peak_reserved_bytes"]))
     for each in device["allowances"]:
         spread = f"an allowance: from {size(each['low_bytes'])} to {size(each['high_bytes'])}"
+        if each["name"] == "nccl":
+            spread += f", for {count(device['nccl_communicators'], 'group')}"
         table.add_row(f"+ {_ALLOWANCES[each['name']]}", size(each["typical_bytes"]), spread)
     table.add_row(Text(printable(plan["card"]["name"])), size(plan["card"]["total_memory"]))
     headroom = device["headroom_bytes"]
@@ -100,8 +106,10 @@ def _budget(plan: Description, device: Description) -> Table:
 
 def _headline(plan: Description) -> str:
     card, device = plan["card"]["name"], plan["devices"][0]
+    as_rank = f" as {_rank(plan)}" if plan["world_size"] else ""
     if plan["verdict"] == "failed":
-        return "No verdict: the program failed."
+        return f"No verdict: the program failed{as_rank}."
+    card += as_rank
     if plan["verdict"] == "cannot_tell":
         return f"Can't tell whether it fits on {card}."
     if plan["verdict"] == "does_not_fit":
@@ -132,6 +140,13 @@ def _explanation(plan: Description, peak: DeviceAnalysis | None) -> Iterator[str
     if "failed" in codes and any(guess["kind"] != "weights" for guess in plan["guesses"]):
         yield "If it works on a real GPU, one of the guesses above may have misled it."
     yield from _coverage(plan)
+    if plan["verdict"] == "fits" and (plan["world_size"] or 1) > 1:
+        yield (
+            "The other ranks were taken to be like this one. If one holds more, as a pipeline's "
+            "stage may, plan it with --rank."
+            if plan["devices"][0]["nccl_communicators"]
+            else "It exchanged nothing through NCCL, so the other ranks made no difference."
+        )
 
 
 def _other_cards(plan: Description) -> str:
@@ -162,7 +177,8 @@ def _coverage(plan: Description) -> Iterator[str]:
             "further, give the program another path, or name this one in --allow-writes."
         )
     elif ended["by"] == "checkpoint":
-        yield f"The plan ended after {steps}, before a large checkpoint of invented weights{where}."
+        why = "is too large to invent" + (", or needs other ranks" if plan["world_size"] else "")
+        yield f"The plan ended after {steps}, before a checkpoint{where} that {why}."
     elif ended["by"] == "out_of_memory":
         yield f"The plan ended after {steps}, because the program kept running out of memory."
     elif ended["by"] == "signal":

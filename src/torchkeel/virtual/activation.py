@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchkeel.base.errors import UnsupportedError, UsageError
 from torchkeel.base.import_hook import before_import, when_imported
+from torchkeel.base.shutdown import wait_for_idle_threads
 from torchkeel.gpu.settings import Settings
 from torchkeel.hardware.catalog import find_profile
 from torchkeel.hardware.profile import DeviceProfile
@@ -15,7 +16,6 @@ from torchkeel.virtual import build, native
 from torchkeel.virtual.findings import Findings
 from torchkeel.virtual.gpu import VirtualGpu
 from torchkeel.virtual.memory import Memory
-from torchkeel.virtual.shutdown import wait_for_autograd_threads
 
 _active: VirtualGpu | None = None
 
@@ -115,4 +115,4 @@ def _install_kernels(gpu: VirtualGpu) -> None:
 
     kernels.install(gpu)
     patches.install(gpu)
-    atexit.register(wait_for_autograd_threads)
+    atexit.register(wait_for_idle_threads, "pt_autograd_")

@@ -11,6 +11,7 @@ MAX_DEVICES = 64
 # What the virtual GPU claims on a CPU wheel: the libraries of PyTorch 2.13's default wheel.
 CUDA_VERSION = (13, 0)
 CUDNN_VERSION = (9, 20, 0)
+NCCL_VERSION = (2, 30, 7)  # that of 2.14's
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "plug_in": (None, [c_int, c_long, c_long]),

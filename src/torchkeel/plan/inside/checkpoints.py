@@ -29,9 +29,13 @@ MAX_BUFFERED_BYTES = 2 << 30  # over the whole plan, for targets that can't be s
 class _Save(contextlib.ExitStack):
     """One call of `torch.save`."""
 
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, file: Any) -> None:
         super().__init__()
-        self.path, self.weight_bytes = path, 0
+        self.path, self.weight_bytes = _path_of(file), 0
+        # A distributed checkpoint is many saves into one file, which count together.
+        is_open = self.path and isinstance(file, io.IOBase) and file.seekable()
+        self.offset: int = file.tell() if is_open else 0
+        self.is_hollow = False
 
 
 class Checkpoints:
@@ -52,7 +56,8 @@ class Checkpoints:
 
         @functools.wraps(save)
         def announce_and_save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-            with _Save(_path_of(f)) as call:
+            f = _unwrapped(f)
+            with _Save(f) as call:
                 call.callback(setattr, self._thread, "save", getattr(self._thread, "save", None))
                 self._thread.save = call
                 self._announce(call.path, None)
@@ -79,7 +84,8 @@ class Checkpoints:
             return
         if not before:
             self._announce(call.path, "weights")
-        if before < HOLLOW_FROM_BYTES <= call.weight_bytes:
+        if not call.is_hollow and call.offset + call.weight_bytes >= HOLLOW_FROM_BYTES:
+            call.is_hollow = True
             self._note_hollow()
             call.enter_context(sys.modules["torch"].serialization.skip_data())
 
@@ -111,6 +117,12 @@ class Checkpoints:
 
     def _note_hollow(self) -> None:
         self._gpu.findings.guess("weights", "a large checkpoint was saved without its values")
+
+
+def _unwrapped(file: Any) -> Any:
+    """`torch.distributed.checkpoint` hides its file in a wrapper that only keeps it open."""
+    is_wrapper = type(file).__qualname__.endswith("transform_save_stream.<locals>.NoCloseWriter")
+    return file.raw if is_wrapper else file
 
 
 def _path_of(file: Any) -> str | None:

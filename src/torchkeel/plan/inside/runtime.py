@@ -28,7 +28,7 @@ from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.launch.job import Job
 from torchkeel.plan.guard import audit
 from torchkeel.plan.guard.changes import Change, Holds
-from torchkeel.plan.inside import uploads
+from torchkeel.plan.inside import launchers, uploads
 from torchkeel.plan.inside.checkpoints import Checkpoints
 from torchkeel.plan.inside.witness import Witness
 from torchkeel.plan.messages import (
@@ -43,6 +43,7 @@ from torchkeel.plan.messages import (
     post,
     receive,
 )
+from torchkeel.plan.ranks import planned_rank
 from torchkeel.snapshots.model import Frame
 from torchkeel.virtual.stacks import current_lines
 
@@ -63,11 +64,12 @@ def _park(_: int) -> None:
 
 def start() -> None:
     job = Job()
-    options = job.options
+    options, rank = job.options, planned_rank()
     try:
         gpu = virtual.activate(
             DeviceProfile(**options["profile"]),
             compute_values=False,
+            device_count=rank.per_node if rank else 1,
             conf=options["conf"],
             context_bytes=options["context_bytes"],
             keep_going=options["keep_going"],
@@ -77,6 +79,7 @@ def start() -> None:
         tell(str(error))
         _exit_at_once(1)
     runtime = _Runtime(gpu, options["address"], options["steps"])
+    launchers.install(options["rank"], options["world_size"])
     if os.environ.get(AUDIT):
         audit.watch(runtime.ask)
     ctypes.CDLL(None).signal(PARK, _park)
@@ -96,6 +99,7 @@ class _Runtime:
         checkpoints = Checkpoints(gpu, self.ask, lambda: self._stop("checkpoint"))
         when_imported("torch", checkpoints.install)
         when_imported("torch", lambda: witness.install(lambda: self._send(witness.figures())))
+        when_imported("torch", lambda: self._simulate_other_ranks(gpu))
         uploads.install(witness.withheld.add)
         gpu.on_overflow(self._after_overflow)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -130,6 +134,13 @@ class _Runtime:
             self._connection = post(self._address, Wait(os.getpid()))
             self._connection.recv(1)  # or the plan could end before it knows that we exist
         _thread.start_new_thread(self._wait_for_the_end, (self._connection,))
+
+    def _simulate_other_ranks(self, gpu: virtual.VirtualGpu) -> None:
+        from torchkeel.virtual import distributed
+
+        self._witness.groups = distributed.install(
+            gpu, lambda: self._stop("checkpoint"), every_backend=planned_rank() is not None
+        )
 
     def _after_fork(self) -> None:
         self._reporting = threading.RLock()

@@ -1,15 +1,20 @@
 """Gathers one process's evidence for the verdict."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from torchkeel.base.ranks import own_rank
-from torchkeel.plan.inside import distributed
 from torchkeel.plan.inside.steps import Steps
 from torchkeel.plan.messages import Evidence
+from torchkeel.plan.ranks import planned_rank
 from torchkeel.virtual import Overflow, VirtualGpu
+
+if TYPE_CHECKING:
+    from torchkeel.virtual.distributed.groups import Groups
 
 # About 1 GiB of RAM, in each of this process and the supervisor. The counters go on without it.
 MAX_EVENTS = 1_000_000
@@ -20,11 +25,13 @@ class Witness:
         self.steps = Steps(self._note_step)
         self.withheld: set[str] = set()
         self.overflows_in_a_row = 0
+        self.groups: Groups | None = None  # set once torch is imported
         self._gpu, self._on_step = gpu, on_step
-        self._step_ends: list[int] = []
-        self._steps_at_overflow = self._nccl_groups = 0
+        self._rank = planned_rank()
+        self._step_ends: list[list[int]] = [[] for _ in range(gpu.device_count)]
+        self._steps_at_overflow = 0
         self._weights_since: float | None = None
-        self._early_snapshot: dict[str, object] | None = None
+        self._early_snapshot: dict[str, Any] | None = None
         gpu.on_overflow(self._note_overflow)
 
     def install(self, on_first_weights: Callable[[], object]) -> None:
@@ -36,7 +43,6 @@ class Witness:
                 on_first_weights()
 
         self.steps.install()
-        distributed.install(self._gpu, self._note_nccl_group)
         register_module_parameter_registration_hook(note_parameter)
 
     def limit_history(self) -> None:
@@ -50,12 +56,16 @@ class Witness:
         gpu = self._gpu
         if self._weights_since is None and (events := self._first_events()):
             self._weights_since = min(events) / 1e6
+        device = self._busiest_device()
+        rank, world_size = self._position()
         return Evidence(
             pid=os.getpid(),
             program=os.path.basename(sys.argv[0]) if sys.argv else "",
-            rank=own_rank(),
-            peak_allocated=gpu.peak_allocated(),
-            peak_reserved=gpu.peak_reserved(),
+            rank=rank,
+            world_size=world_size,
+            device=device,
+            peak_allocated=gpu.peak_allocated(device),
+            peak_reserved=gpu.peak_reserved(device),
             steps=self.steps.count,
             weights_since=self._weights_since,
             host_has_invented_values=gpu.host_has_invented_values,
@@ -67,8 +77,9 @@ class Witness:
         with gpu.memory.settled():  # other threads may still be at work
             evidence = self.figures()
             if evidence.peak_reserved or gpu.overflows:
-                evidence.snapshot = self._early_snapshot or gpu.snapshot()
-        evidence.is_final, evidence.step_ends = True, self._step_ends
+                evidence.snapshot = _only(evidence.device, self._early_snapshot or gpu.snapshot())
+        evidence.is_final, evidence.step_ends = True, self._step_ends[evidence.device]
+        evidence.foreign_cards = self._foreign_cards()
         evidence.history_is_cut = self._early_snapshot is not None
         evidence.has_optimizer = self.steps.has_optimizer
         evidence.idle_optimizers = self.steps.idle_lines()
@@ -77,20 +88,39 @@ class Witness:
         evidence.steps_since_overflow = self.steps.count - self._steps_at_overflow
         if (error := getattr(sys, "last_value", None)) or failed:
             evidence.died_of = "out_of_memory" if _is_out_of_memory(error) else "another_error"
-        evidence.cudnn_call_bytes, evidence.nccl_groups = gpu.cudnn_call_bytes, self._nccl_groups
+        evidence.cudnn_call_bytes = gpu.cudnn_call_bytes
+        evidence.nccl_groups = self.groups.most_communicators if self.groups else 0
         evidence.withheld = list(self.withheld)
         return evidence
+
+    def _position(self) -> tuple[int | None, int | None]:
+        """The rank and the world size. What the program told its process group counts most."""
+        if self.groups and self.groups.joined_as:
+            return self.groups.joined_as
+        return (self._rank.number, self._rank.world_size) if self._rank else (own_rank(), None)
+
+    def _busiest_device(self) -> int:
+        gpu = self._gpu
+        if overflows := gpu.overflows:
+            return overflows[-1].shortage.device
+        return max(range(gpu.device_count), key=gpu.peak_reserved)
+
+    def _foreign_cards(self) -> dict[int, int]:
+        gpu = self._gpu
+        used = {card: peak for card in range(gpu.device_count) if (peak := gpu.peak_reserved(card))}
+        # A program that has hidden all cards but its own knows that one as cuda:0.
+        sees_one = re.fullmatch(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        used.pop(self._rank.local if self._rank and not sees_one else 0, None)
+        return used
 
     def _first_events(self) -> list[int]:
         return [each.events[0]["time_us"] for each in self._gpu.memory.histories if each.events]
 
     def _note_step(self, count: int) -> None:
         with self._gpu.memory.settled():
-            self._step_ends += [len(history.events) for history in self._gpu.memory.histories]
+            for ends, history in zip(self._step_ends, self._gpu.memory.histories, strict=False):
+                ends.append(len(history.events))
         self._on_step(count)
-
-    def _note_nccl_group(self) -> None:
-        self._nccl_groups += 1
 
     def _note_overflow(self, overflow: Overflow) -> None:
         if self.steps.count > self._steps_at_overflow:
@@ -99,6 +129,14 @@ class Witness:
         self._steps_at_overflow = self.steps.count
         if overflow.raised:
             self.steps.forgive_idle()
+
+
+def _only(device: int, snapshot: dict[str, Any]) -> dict[str, Any]:
+    traces = enumerate(snapshot["device_traces"][: device + 1])
+    return snapshot | {
+        "segments": [each for each in snapshot["segments"] if each["device"] == device],
+        "device_traces": [trace if index == device else [] for index, trace in traces],
+    }
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:

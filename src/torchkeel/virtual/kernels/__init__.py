@@ -58,29 +58,29 @@ def install(gpu: VirtualGpu) -> None:
     _torch.silence_override_warning()
     bridge.register_storage_kernels()
     bridge.route_attention_choice()
-    aten = _library("aten")
+    aten = library_for("aten")
     for name, route in _routes().items():
         if name in handwritten:
             continue
         if route == "python":
-            aten.impl(name, _guarded(_generic(name, executor)), "CUDA", allow_override=True)
+            aten.impl(name, guarded(_generic(name, executor)), "CUDA", allow_override=True)
         else:
             bridge.route(name.encode(), route.encode())
     for name, kernel in handwritten.items():
-        aten.impl(name, _guarded(kernel), "CUDA", allow_override=True)
+        aten.impl(name, guarded(kernel), "CUDA", allow_override=True)
     recurrent.install(aten)
     _refuse_other_layouts(aten, gpu)
-    own = _library("torchkeel_virtual")
+    own = library_for("torchkeel_virtual")
     own.impl("allocate", functools.partial(_allocate, gpu), "CUDA")
     for name, key in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
         own.impl(name, torch.library.fallthrough_kernel, key)
     if not gpu.compute_values:
         host.install(own, values, gpu.findings)
-    custom.install(executor, _guarded)
+    custom.install(executor, guarded)
     _torch.set_bindings(_blas_bindings(scratch))
 
 
-def _library(namespace: str) -> torch.library.Library:
+def library_for(namespace: str) -> torch.library.Library:
     _libraries.append(torch.library.Library(namespace, "IMPL"))
     return _libraries[-1]
 
@@ -120,10 +120,10 @@ def _generic(name: str, executor: Executor) -> Kernel:
     return kernel
 
 
-def _guarded(kernel: Kernel) -> Kernel:
+def guarded(kernel: Kernel) -> Kernel:
     """Hide a kernel's insides from the program, as a native one's are."""
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def hidden(*args: Any, **kwargs: Any) -> Any:
         try:
             with _torch.without_torch_function():
                 return kernel(*args, **kwargs)
@@ -132,7 +132,7 @@ def _guarded(kernel: Kernel) -> Kernel:
             del args, kwargs
             raise
 
-    return guarded
+    return hidden
 
 
 def _allocate(gpu: VirtualGpu, size: int, device: int, stream: int) -> int:

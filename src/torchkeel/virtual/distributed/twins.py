@@ -1,0 +1,86 @@
+"""The values that collectives deliver, if every other rank holds what this one holds.
+
+So sums of counts, gathered sizes and the tokens sent to experts stay consistent with each other.
+They are still made up, and are marked so. Nothing here takes memory on the GPU, and the work
+doesn't grow with the number of ranks unless the result is small enough to be computed.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from torchkeel.virtual.kernels.host import leave_unwritten
+from torchkeel.virtual.values import BLANK, INVENTED, Unknown, Values, host_view, is_real_valued
+
+Tensor = torch.Tensor
+
+
+class Twins:
+    """The `size` ranks of one group, among which this one is `rank`."""
+
+    def __init__(self, values: Values, rank: int, size: int) -> None:
+        self._values, self.rank, self.size = values, rank, size
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """`target` gets `source`, repeated or cut to fill it."""
+        self._deliver(target, source, lambda data: _repeated(data, target.numel()))
+
+    def reduce(self, target: Tensor, source: Tensor, reduction: str) -> None:
+        if not self._values.is_blank(source) or is_real_valued(source):
+            self._deliver(target, source, lambda data: self._reduced(data, reduction))
+        else:
+            element = torch.full(
+                (), self._values.stand_in(source), dtype=source.dtype, device="cpu"
+            )
+            self._values.mark(target, Unknown(False, self._reduced(element, reduction).item()))
+
+    def keep(self, target: Tensor) -> None:
+        """It receives a twin's copy of itself."""
+        if not self._values.is_blank(target):
+            self._values.mark(target, INVENTED)
+
+    def receive(self, target: Tensor) -> None:
+        """It receives something that this rank has no counterpart of."""
+        if not target.is_cuda:
+            leave_unwritten(target)
+        self._values.mark(target, BLANK)
+
+    def share_of(self, tensor: Tensor, splits: list[int] | None = None) -> Tensor:
+        """The part of `tensor` that is meant for this rank."""
+        if splits:
+            return tensor.narrow(0, sum(splits[: self.rank]), splits[self.rank])
+        length = tensor.numel() // self.size
+        if tensor.is_contiguous():
+            return tensor.view(-1).narrow(0, self.rank * length, length)
+        return tensor.chunk(self.size)[self.rank]
+
+    def _deliver(self, target: Tensor, source: Tensor, compute: Callable[[Tensor], Tensor]) -> None:
+        values = self._values
+        if not target.numel():
+            return
+        state = values.state(source)
+        if not source.numel():
+            self.receive(target)
+        elif source.is_cuda and values.is_blank(source):
+            values.mark(target, state)
+        elif target.is_cuda and not values.within_budget([source], [target]):
+            values.mark(target, BLANK)
+        else:
+            # Through `data`, since autograd never sees a collective's write.
+            result = compute(host_view(source).data)
+            host_view(target).data.copy_(result.view(target.shape))
+            values.mark(target, INVENTED if self.size > 1 else state)
+
+    def _reduced(self, data: Tensor, reduction: str) -> Tensor:
+        if reduction == "SUM" and data.dtype != torch.bool:
+            return data.contiguous() * self.size
+        if reduction == "PRODUCT" and data.dtype != torch.bool:
+            return data.contiguous() ** self.size
+        if reduction == "BXOR" and self.size % 2 == 0:
+            return data.new_zeros(data.shape)
+        return data.clone(memory_format=torch.contiguous_format)
+
+
+def _repeated(data: Tensor, count: int) -> Tensor:
+    """Always a copy, since a gather's input may be a part of its output."""
+    return data.reshape(-1).repeat(-(-count // data.numel()))[:count]
