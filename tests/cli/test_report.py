@@ -49,6 +49,7 @@ def test_the_json_keys(saved, capfd):
         "device_type": None,
         "device_name": None,
         "rank": None,
+        "world_size": None,
         "peak_allocated_bytes": 150 * MIB + 512,
         "peak_reserved_bytes": gpu.allocator.stats()["reserved_bytes"]["all"]["peak"],
         "limit_bytes": 300 * MIB,

@@ -175,6 +175,7 @@ def test_the_map_shows_why_memory_ran_out(show):
     assert painted == pytest.approx(12 / 60 * 22 / 28, abs=0.01)  # rows fill 22 pixels of 28
     page.hover("#segments", position={"x": 20, "y": 10})
     expect(page.locator("#tooltip")).to_contain_text("model.py:7 forward")
+    expect(page.locator("#tooltip")).to_contain_text("on the default stream, in a segment")
 
 
 def test_a_rank_can_be_chosen_and_the_fullest_comes_first(show):

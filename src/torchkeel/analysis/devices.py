@@ -24,9 +24,13 @@ def analyse(snapshot: Snapshot) -> list["DeviceAnalysis"]:
         return [DeviceAnalysis(snapshot, device) for device in snapshot.devices() or [0]]
 
 
+def urgency(device: "DeviceAnalysis") -> tuple[bool, int]:
+    """Greatest for the device to look at first: one that ran out, or else the fullest."""
+    return bool(device.failures), device.peak_allocated_bytes
+
+
 def most_urgent(devices: Sequence["DeviceAnalysis"]) -> int:
-    """The index of the device to look at first: one that ran out, or else the fullest."""
-    urgencies = [(bool(device.failures), device.peak_allocated_bytes) for device in devices]
+    urgencies = [urgency(device) for device in devices]
     return urgencies.index(max(urgencies))
 
 
@@ -143,9 +147,7 @@ class DeviceAnalysis:
         held = []
         for block in recorded.blocks:
             died = self.lifetimes.never if block.freed_us is None else 0
-            held.append(
-                Allocation(block.address, block.size, block.requested_size, block.frames, 0, died)
-            )
+            held.append(Allocation.of_block(block, block.stream, died))
             held[-1].free_frames = block.free_frames
         label_recorded(held, self.lifetimes, self._origins)
         return held

@@ -11,7 +11,7 @@ from sortedcontainers import SortedDict
 
 from torchkeel.analysis.block_sizes import BlockSizes
 from torchkeel.analysis.origins import Kind
-from torchkeel.snapshots.model import Event, Segment, Stack
+from torchkeel.snapshots.model import Block, Event, PeakBlock, Segment, Stack
 
 if TYPE_CHECKING:
     from torchkeel.analysis.origins import Origin
@@ -26,18 +26,32 @@ class Allocation:
 
     __slots__ = (
         "address", "born", "died", "frames", "free_frames", "kind", "origin", "released",
-        "requested", "size",
+        "requested", "size", "stream",
     )  # fmt: skip
     origin: "Origin"
 
     def __init__(
-        self, address: int, size: int, requested: int, frames: Stack, born: int, died: int
+        self,
+        address: int,
+        size: int,
+        requested: int,
+        stream: int,
+        frames: Stack,
+        born: int,
+        died: int,
     ) -> None:
         self.address, self.size, self.requested = address, size, requested
         self.born, self.died, self.released = born, died, died
-        self.frames = frames
+        self.stream, self.frames = stream, frames
         self.free_frames: Stack = ()
         self.kind = Kind.UNKNOWN
+
+    @staticmethod
+    def of_block(block: Block | PeakBlock, stream: int, died: int) -> "Allocation":
+        """One that is older than the trace."""
+        return Allocation(
+            block.address, block.size, block.requested_size, stream, block.frames, 0, died
+        )
 
 
 class Reservation(NamedTuple):
@@ -85,12 +99,12 @@ class Lifetimes:
         live = self._initial_allocations(trace, segments, sizes, request)
         pending: dict[int, Allocation] = {}
         keep, never = self.allocations.append, self.never
-        for tick, (action, address, size, _, _, frames, _, _, _) in enumerate(trace, 1):
+        for tick, (action, address, size, stream, _, frames, _, _, _) in enumerate(trace, 1):
             if action == "alloc":
                 if overwritten := live.get(address):
                     overwritten.died = overwritten.released = tick
                 block_size = sizes.take(address, size)
-                keep(new := Allocation(address, block_size, size, frames, tick, never))
+                keep(new := Allocation(address, block_size, size, stream, frames, tick, never))
                 live[address] = new
                 continue
             if action == request and (freed := live.pop(address, None)):
@@ -112,7 +126,7 @@ class Lifetimes:
     ) -> dict[int, Allocation]:
         first = {e.address: e for e in reversed(trace) if e.action in ("alloc", request)}
         self.allocations += (
-            Allocation(block.address, block.size, block.requested_size, block.frames, 0, self.never)
+            Allocation.of_block(block, block.stream or segment.stream, self.never)
             for segment in segments
             for block in segment.blocks
             if block.state == "active_allocated" and block.address not in first
@@ -126,7 +140,9 @@ class Lifetimes:
         # From the top down, so that each block's upper neighbour is already in place.
         for event in sorted(freed, key=lambda event: -event.address):
             size = sizes.take(event.address, event.size)
-            self.allocations.append(Allocation(event.address, size, event.size, (), 0, self.never))
+            self.allocations.append(
+                Allocation(event.address, size, event.size, event.stream, (), 0, self.never)
+            )
         return {allocation.address: allocation for allocation in self.allocations}
 
 

@@ -49,6 +49,14 @@ class Moment(NamedTuple):
         return dict.fromkeys(Kind, 0) | _by_kind(self.allocations)
 
     @property
+    def streams(self) -> dict[int, int]:
+        """The bytes that each stream allocated, largest first."""
+        streams: Counter[int] = Counter()
+        for each in self.allocations:
+            streams[each.stream] += each.size
+        return dict(streams.most_common())
+
+    @property
     def holders(self) -> list[Holder]:
         """Largest first."""
         by_site: dict[Frame | None, list[Allocation]] = defaultdict(list)

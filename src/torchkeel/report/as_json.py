@@ -19,6 +19,7 @@ def device_json(device: DeviceAnalysis) -> Json:
         "device_type": recording.device_type if recording else None,
         "device_name": recording.device_name if recording else None,
         "rank": recording.rank if recording else None,
+        "world_size": recording.world_size if recording else None,
         "peak_allocated_bytes": device.peak_allocated_bytes,
         "peak_reserved_bytes": device.peak_reserved_bytes,
         "limit_bytes": device.limit_bytes,
@@ -45,6 +46,7 @@ def moment_json(device: DeviceAnalysis, moment: Moment) -> Json:
         "reserved_bytes": moment.reserved_bytes,
         **(moment.spare._asdict() if moment.spare else dict.fromkeys(Spare._fields)),
         "kinds": {kind.value: size for kind, size in moment.kinds.items()},
+        "streams": [{"stream": key, "bytes": size} for key, size in moment.streams.items()],
         "holders": [_holder(holder) for holder in moment.holders],
     }
 

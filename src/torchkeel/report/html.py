@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from html import escape
 from importlib import resources
 from string import Template
+from typing import Any, NamedTuple
 
-from torchkeel.analysis.devices import DeviceAnalysis, analyse, most_urgent
+from torchkeel.analysis.devices import DeviceAnalysis, analyse, urgency
 from torchkeel.base.files import open_whole
 from torchkeel.base.sizes import format_size
-from torchkeel.base.text import printable
 from torchkeel.report import wording
 from torchkeel.report.holders import holders_text
 from torchkeel.report.page_data import device_data
@@ -20,18 +20,41 @@ from torchkeel.snapshots.model import Snapshot
 _SCRIPTS = ("common", "trace", "summary", "plot", "timeline", "flame", "table", "segments", "main")
 
 
+class Section(NamedTuple):
+    """One device's part of a page. It is far smaller than its analysis, and can be pickled."""
+
+    label: str
+    data: dict[str, Any]
+    plain_text: str
+    urgency: tuple[bool, int]
+
+
 def write_html(snapshots: Sequence[Snapshot], path: str | os.PathLike[str]) -> None:
     write_page([device for snapshot in snapshots for device in analyse(snapshot)], path)
 
 
 def write_page(devices: Sequence[DeviceAnalysis], path: str | os.PathLike[str]) -> None:
-    labelled = list(zip(wording.labels(devices), devices, strict=True))
-    data = {"devices": [device_data(*pair) for pair in labelled], "first": most_urgent(devices)}
-    source = printable(os.path.basename(devices[0].source))
+    write_sections(sections_of(devices), path)
+
+
+def sections_of(devices: Sequence[DeviceAnalysis]) -> list[Section]:
+    return [
+        Section(label, device_data(label, device), _plain_text(device), urgency(device))
+        for label, device in zip(wording.labels(devices), devices, strict=True)
+    ]
+
+
+def write_sections(sections: Sequence[Section], path: str | os.PathLike[str]) -> None:
+    urgencies = [section.urgency for section in sections]
+    data = {
+        "devices": [section.data | {"label": section.label} for section in sections],
+        "first": urgencies.index(max(urgencies)),
+    }
+    source = os.path.basename(sections[0].data["source"])
     page = Template(_asset("page.html")).substitute(
         title=escape(f"{source}: memory report" if source else "Memory report"),
         style=_asset("style.css"),
-        plain_text=escape("\n\n".join(_plain_text(*pair) for pair in labelled)),
+        plain_text=escape("\n\n".join(f"{each.label}\n{each.plain_text}" for each in sections)),
         # Without a "<", nothing in the data can end its element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
@@ -44,10 +67,10 @@ def _asset(name: str) -> str:
     return (resources.files("torchkeel.report") / "page" / name).read_text(encoding="utf-8")
 
 
-def _plain_text(label: str, device: DeviceAnalysis) -> str:
+def _plain_text(device: DeviceAnalysis) -> str:
     """For viewers that run no scripts, as those of CI artifacts often don't."""
     peak = f"{wording.peak_title(device)}: {format_size(device.peak_allocated_bytes)}"
-    lines = [label, f"{peak} ({wording.when(device, device.peak)})"]
+    lines = [f"{peak} ({wording.when(device, device.peak)})"]
     lines.append(holders_text(device.peak.holders, 10))
     lines += (f"{finding.title}. {finding.text}" for finding in wording.findings(device))
     return "\n".join(lines)

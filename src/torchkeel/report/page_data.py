@@ -4,6 +4,7 @@ The long columns are packed as compressed arrays, which page/trace.js unpacks.
 """
 
 import base64
+import copy
 import sys
 import zlib
 from array import array
@@ -32,6 +33,7 @@ def device_data(label: str, device: DeviceAnalysis) -> dict[str, Any]:
         allocations = allocations + [_living_at(peak_tick, a) for a in device.peak.allocations]
     origins = _numbered(map(attrgetter("origin"), allocations))
     frames = _numbered(frame for origin in origins for frame in origin.path)
+    streams = _numbered(map(attrgetter("stream"), [*allocations, *lifetimes.reservations]))
     addresses = list(map(attrgetter("address"), allocations))
     # Offsets, because JavaScript's numbers have only 53 bits.
     base = min([*addresses, *(each.address for each in lifetimes.reservations)], default=0)
@@ -58,12 +60,15 @@ def device_data(label: str, device: DeviceAnalysis) -> dict[str, Any]:
         "base": str(base),
         "frames": [_frame(frame) for frame in frames],
         "origins": [_origin(origin, frames) for origin in origins],
+        "streams": [wording.stream_name(stream) for stream in streams],
         "reservations": [
-            (r.address - base, *r[1:4], hex(r.stream), r[5]) for r in lifetimes.reservations
+            (r.address - base, r.size, r.born, r.died, streams[r.stream], r.is_expandable)
+            for r in lifetimes.reservations
         ],
         "columns": {
             "gaps": _pack(_gaps_between(device.times_us)),
             "offset": _pack([address - base for address in addresses]),
+            "stream": _pack([streams[each.stream] for each in allocations]),
             **_allocation_columns(allocations, origins),
         },
     }
@@ -88,9 +93,9 @@ def _allocation_columns(
 
 
 def _living_at(tick: int, held: Allocation) -> Allocation:
-    copy = Allocation(held.address, held.size, held.requested, held.frames, tick, tick + 1)
-    copy.origin, copy.kind = held.origin, held.kind
-    return copy
+    moved = copy.copy(held)
+    moved.born, moved.died, moved.released = tick, tick + 1, tick + 1
+    return moved
 
 
 def _gaps_between(times: list[Any]) -> list[int]:

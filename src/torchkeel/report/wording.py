@@ -29,6 +29,7 @@ _REMEDIES = {
     Kind.ACTIVATIONS: "use a smaller batch or activation checkpointing, or no_grad for inference",
     Kind.TEMPORARIES: "use a smaller batch, or do the largest operation in chunks",
 }
+_NAMED_STREAMS = 4
 _NOTABLE_FRAGMENTATION = 0.2  # of the reserve
 _LONG_RUN_STEPS = 10_000  # growth that wouldn't double the peak in this many is only noted
 
@@ -66,6 +67,13 @@ def kind_name(kind: Kind) -> str:
     return kind.value.replace("_", " ")
 
 
+def stream_name(stream: int) -> str:
+    """The CPU's streams are numbered from 1, and a GPU's are pointers."""
+    if not stream:
+        return "the default stream"
+    return f"stream {stream}" if stream < 1 << 20 else f"stream {stream:#x}"
+
+
 def remedy(kind: Kind) -> str | None:
     """How to hold less of a kind."""
     return _REMEDIES.get(kind)
@@ -87,7 +95,8 @@ def labels(devices: Sequence[DeviceAnalysis]) -> list[str]:
         if len(sources) > 1 and (len(ranks) < len(sources) or None in ranks):
             parts.append(name if basenames[name] == 1 else device.source)
         if recording and recording.rank is not None:
-            parts.append(f"rank {recording.rank}")
+            of_all = f" of {recording.world_size}" if recording.world_size else ""
+            parts.append(f"rank {recording.rank}{of_all}")
         names.append(printable(", ".join([*parts, _device_name(device)])))
     return names
 
@@ -136,7 +145,7 @@ def findings(device: DeviceAnalysis) -> list[Finding]:
     """Everything besides the peak's holders, the most urgent first."""
     found = [_failure(device, failure) for failure in device.out_of_memory[-1:]]
     found += [_growth(device)] if device.event_count else []
-    found += [_reserve(device), *_gaps(device)]
+    found += [_reserve(device), *_streams(device), *_gaps(device)]
     return sorted(found, key=lambda f: ["problem", "warning", "fine", "note"].index(f.level))
 
 
@@ -219,6 +228,17 @@ def _reserve(device: DeviceAnalysis) -> Finding:
     level = "warning" if share >= _NOTABLE_FRAGMENTATION else "fine"
     title = f"{share:.0%} of the reserve is fragmented" if share >= 0.01 else "Little fragmentation"
     return Finding(level, title, text, moment.tick)
+
+
+def _streams(device: DeviceAnalysis) -> list[Finding]:
+    held = device.peak.streams
+    if len(held) < 2:
+        return []
+    shares = [f"{size(amount)} on {stream_name(stream)}" for stream, amount in held.items()]
+    if rest := list(held.values())[_NAMED_STREAMS:]:
+        shares[_NAMED_STREAMS:] = [f"{size(sum(rest))} on {count(len(rest), 'other stream')}"]
+    text = f"{peak_title(device)}: {', '.join(shares)}."
+    return [Finding("note", f"{len(held):,} streams hold memory", text, device.peak.tick)]
 
 
 def _gaps(device: DeviceAnalysis) -> list[Finding]:

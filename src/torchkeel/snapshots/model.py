@@ -39,6 +39,7 @@ class Block(NamedTuple):
     requested_size: int  # stale when inactive
     state: str  # "active_allocated", "active_pending_free" or "inactive"
     frames: Stack = ()
+    stream: int = 0  # only on the CPU, whose streams share their segments
 
 
 class Segment(NamedTuple):
@@ -72,6 +73,7 @@ class PeakBlock(NamedTuple):
     frames: Stack = ()
     freed_us: int | None = None
     free_frames: Stack = ()
+    stream: int = 0
 
 
 class RecordedPeak(NamedTuple):
@@ -94,6 +96,7 @@ class Recording(NamedTuple):
     limit_bytes: int | None = None
     dropped_events: int = 0
     peaks: tuple[RecordedPeak, ...] = ()
+    world_size: int | None = None
 
 
 @dataclass(repr=False)

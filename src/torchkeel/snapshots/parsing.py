@@ -134,6 +134,7 @@ class Parser:
             requested_size=_count_or(entry, "requested_size", _count_or(past, "real_size", size)),
             state="active_pending_free" if state == "active_awaiting_free" else state,
             frames=self._stack(entry.get("frames") or past.get("frames")),
+            stream=_address(entry, "stream", 0),
         )
 
     def _recording(self, value: object) -> Recording | None:
@@ -149,6 +150,7 @@ class Parser:
             limit_bytes=_count_or(entry, "limit_bytes", None),
             dropped_events=_count_or(entry, "dropped_events", 0),
             peaks=tuple(self._peak(peak) for peak in self._dicts(entry, "peaks")),
+            world_size=_count_or(entry, "world_size", None),
         )
 
     def _peak(self, entry: dict[str, Any]) -> RecordedPeak:
@@ -161,6 +163,7 @@ class Parser:
                 frames=self._stack(block.get("frames")),
                 freed_us=_count_or(block, "freed_us", None),
                 free_frames=self._stack(block.get("free_frames")),
+                stream=_address(block, "stream", 0),
             )
             for block in self._dicts(entry, "blocks")
         )

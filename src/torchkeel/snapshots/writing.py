@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchkeel.base.files import open_whole
-from torchkeel.snapshots.model import FORMAT_VERSION, Event, Recording, Segment, Snapshot, Stack
+from torchkeel.snapshots.model import (
+    FORMAT_VERSION,
+    Block,
+    Event,
+    PeakBlock,
+    Recording,
+    Segment,
+    Snapshot,
+    Stack,
+)
 
 _PROTOCOL = 4  # the newest that PyTorch's own viewer reads
 
@@ -77,8 +86,15 @@ def _segment(segment: Segment, frames: _FrameLists) -> dict[str, Any]:
         "segment_pool_id": segment.pool_id,
         "is_expandable": segment.is_expandable,
         "frames": frames(segment.frames),
-        "blocks": [{**block._asdict(), "frames": frames(block.frames)} for block in segment.blocks],
+        "blocks": [_block(block, frames) for block in segment.blocks],
     }
+
+
+def _block(block: Block | PeakBlock, frames: _FrameLists) -> dict[str, Any]:
+    entry = {**block._asdict(), "frames": frames(block.frames)}
+    if not block.stream:
+        del entry["stream"]  # as in PyTorch, where only segments have one
+    return entry
 
 
 def _recording(recording: Recording, frames: _FrameLists) -> dict[str, Any]:
@@ -86,8 +102,8 @@ def _recording(recording: Recording, frames: _FrameLists) -> dict[str, Any]:
         {
             **peak._asdict(),
             "blocks": [
-                {**b._asdict(), "frames": frames(b.frames), "free_frames": frames(b.free_frames)}
-                for b in peak.blocks
+                _block(block, frames) | {"free_frames": frames(block.free_frames)}
+                for block in peak.blocks
             ],
         }
         for peak in recording.peaks

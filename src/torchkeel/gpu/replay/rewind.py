@@ -188,7 +188,7 @@ def _inherited(
             address=block.address,
             size=block.size,
             requested=block.requested_size or block.size,
-            stream=segment.stream,
+            stream=block.stream or segment.stream,
             pool_id=segment.pool_id,
             frames=block.frames,
             pending=block.state == "active_pending_free",

@@ -53,6 +53,7 @@ class Replay:
                 rank=recorded.rank,
                 limit_bytes=outcome.limit or (card.capacity if card and card.exact else None),
                 dropped_events=recorded.dropped_events,
+                world_size=recorded.world_size,
             ),
             source=f"replay of {self.source.source}",
         )

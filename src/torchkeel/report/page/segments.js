@@ -106,6 +106,7 @@ class SegmentMap {
     const origin = piece.block === undefined ? null : trace.originOf(piece.block);
     const bytes = segment.end - segment.start;
     const sort = segment.isExpandable ? "an expandable segment" : "a segment";
+    const stream = trace.device.streams[origin ? trace.stream[piece.block] : segment.stream];
     showTooltip(
       event,
       amount(entry(piece.state, stateName(piece.state)), piece.end - piece.start, bytes),
@@ -116,7 +117,7 @@ class SegmentMap {
       h(
         "p.quiet",
         {},
-        `at ${trace.addressOf(piece.start)}, in ${sort} of ${formatSize(bytes)} on stream ${segment.stream}`,
+        `at ${trace.addressOf(piece.start)}, on ${stream}, in ${sort} of ${formatSize(bytes)}`,
       ),
     );
   }

@@ -26,7 +26,7 @@ class Trace {
     return new Trace(device, Object.fromEntries(await Promise.all(columns)));
   }
 
-  constructor(device, { gaps, wait, life, linger, size, kind, origin, offset }) {
+  constructor(device, { gaps, wait, life, linger, size, kind, origin, offset, stream }) {
     Object.assign(this, {
       device,
       life,
@@ -35,6 +35,7 @@ class Trace {
       kind,
       origin,
       offset,
+      stream,
       lastTick: device.events,
     });
     this.born = accumulate(new Uint32Array(wait));
