@@ -24,6 +24,12 @@ from torchkeel.cli import main
         ("--device t4 --allow-writes= train.py", 2, "needs the name"),
         ("--device t4 --html no/where.html train.py", 1, "doesn't exist"),
         ("--device t4 missing.py", 1, "no such file"),
+        ("--device t4 sh train.py", 1, "put -- before it"),
+        ("--device t4 --world-size 0 train.py", 2, "above 0"),
+        ("--device t4 --world-size 9999999 train.py", 2, "at most"),
+        ("--device t4 --world-size 8 --rank 8 train.py", 2, "0 to 7"),
+        ("--device t4 --world-size 8 --rank -1 train.py", 2, "count from 0"),
+        ("--device t4 --rank 1 train.py", 2, "needs --world-size"),
         ("--device mi300x train.py", 1, "NVIDIA cards only"),
     ],
 )

@@ -74,7 +74,7 @@ def _device(usage: Usage) -> Json:
             {"name": a.name, "low_bytes": a.low, "typical_bytes": a.typical, "high_bytes": a.high}
             for a in usage.allowances
         ],
-        "nccl_communicators": evidence.nccl_groups,
+        "nccl_groups": evidence.nccl_groups,
         "needed_bytes": usage.needed_bytes,
         "headroom_bytes": usage.headroom_bytes,
         "steps": evidence.steps,

@@ -77,6 +77,7 @@ class Evidence:
     overflows: list[Overflow] = field(default_factory=list)
     steps_since_overflow: int = 0
     died_of: Literal["out_of_memory", "another_error"] | None = None
+    wanted_ranks: bool = False  # it died for lack of a launcher, or of a second card
     compiled_at: list[Frame] = field(default_factory=list)
     cudnn_call_bytes: int = 0
     nccl_groups: int = 0

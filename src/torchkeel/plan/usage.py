@@ -27,7 +27,9 @@ class Usage:
         if evidence.snapshot:
             self.snapshot, evidence.snapshot = from_dict(evidence.snapshot), None
             self.snapshot.source = evidence.program
-            self.snapshot.recording = Recording("cuda", profile.name, evidence.rank, self._limit())
+            self.snapshot.recording = Recording(
+                "cuda", profile.name, evidence.rank, self._limit(), world_size=evidence.world_size
+            )
 
     def _limit(self) -> int:
         """For the page: the room in which memory ran out, or that leaves the verdict's headroom."""

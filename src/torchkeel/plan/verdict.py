@@ -217,7 +217,10 @@ def _failure(outcome: Outcome) -> Reason | None:
         text = f"{dead[0].program or 'Python'} (process {dead[0].pid}) ended with an error."
         return Reason(Verdict.FAILED, "failed", text)
     if status > 0:
-        return Reason(Verdict.FAILED, "failed", f"The program exited with status {status}.")
+        text = f"The program exited with status {status}."
+        if any(each.wanted_ranks for each in outcome.evidence):
+            text += " It seems to be written for several cards: add --world-size N."
+        return Reason(Verdict.FAILED, "failed", text)
     text = f"The program was killed by signal {-status} ({signal.strsignal(-status)})."
     if -status == signal.SIGSEGV:
         text += (

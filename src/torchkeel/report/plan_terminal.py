@@ -90,7 +90,7 @@ def _budget(plan: Description, device: Description) -> Table:
     for each in device["allowances"]:
         spread = f"an allowance: from {size(each['low_bytes'])} to {size(each['high_bytes'])}"
         if each["name"] == "nccl":
-            spread += f", for {count(device['nccl_communicators'], 'group')}"
+            spread += f", for {count(device['nccl_groups'], 'group')}"
         table.add_row(f"+ {_ALLOWANCES[each['name']]}", size(each["typical_bytes"]), spread)
     table.add_row(Text(printable(plan["card"]["name"])), size(plan["card"]["total_memory"]))
     headroom = device["headroom_bytes"]
@@ -144,7 +144,7 @@ def _explanation(plan: Description, peak: DeviceAnalysis | None) -> Iterator[str
         yield (
             "The other ranks were taken to be like this one. If one holds more, as a pipeline's "
             "stage may, plan it with --rank."
-            if plan["devices"][0]["nccl_communicators"]
+            if plan["devices"][0]["nccl_groups"]
             else "It exchanged nothing through NCCL, so the other ranks made no difference."
         )
 

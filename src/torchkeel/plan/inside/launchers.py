@@ -24,7 +24,7 @@ _SPAWN = "torch.multiprocessing.spawn"
 def install(number: int, world_size: int | None) -> None:
     """`world_size`, if the user gave one, counts for more than the launcher's."""
     when_imported(_TORCHRUN, lambda: _replace_agent(number, world_size))
-    if rank := planned_rank():
+    if world_size and (rank := planned_rank()):
         when_imported(_SPAWN, lambda: _spawn_only(rank))
 
 
@@ -80,7 +80,8 @@ def _spawn_only(rank: Rank) -> None:
     def start_processes(
         fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any
     ) -> Any:
-        if nprocs in (rank.per_node, rank.world_size):
+        is_a_rank_already = sys.modules["torch"].distributed.is_initialized()
+        if nprocs in (rank.per_node, rank.world_size) and not is_a_rank_already:
             index = rank.local if nprocs == rank.per_node else rank.number
             fn, nprocs = functools.partial(_call_as, index, fn), 1
         return start(fn, args, nprocs, *rest, **options)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # About 1 GiB of RAM, in each of this process and the supervisor. The counters go on without it.
 MAX_EVENTS = 1_000_000
+_WANTS_RANKS = re.compile(r"^'(LOCAL_RANK|RANK|WORLD_SIZE)'$|invalid device ordinal")
 
 
 class Witness:
@@ -79,7 +80,7 @@ class Witness:
             if evidence.peak_reserved or gpu.overflows:
                 evidence.snapshot = _only(evidence.device, self._early_snapshot or gpu.snapshot())
         evidence.is_final, evidence.step_ends = True, self._step_ends[evidence.device]
-        evidence.foreign_cards = self._foreign_cards()
+        evidence.foreign_cards = self._foreign_cards(evidence.rank or 0)
         evidence.history_is_cut = self._early_snapshot is not None
         evidence.has_optimizer = self.steps.has_optimizer
         evidence.idle_optimizers = self.steps.idle_lines()
@@ -88,6 +89,7 @@ class Witness:
         evidence.steps_since_overflow = self.steps.count - self._steps_at_overflow
         if (error := getattr(sys, "last_value", None)) or failed:
             evidence.died_of = "out_of_memory" if _is_out_of_memory(error) else "another_error"
+            evidence.wanted_ranks = not self._rank and bool(_WANTS_RANKS.search(str(error)))
         evidence.cudnn_call_bytes = gpu.cudnn_call_bytes
         evidence.nccl_groups = self.groups.most_communicators if self.groups else 0
         evidence.withheld = list(self.withheld)
@@ -105,12 +107,12 @@ class Witness:
             return overflows[-1].shortage.device
         return max(range(gpu.device_count), key=gpu.peak_reserved)
 
-    def _foreign_cards(self) -> dict[int, int]:
+    def _foreign_cards(self, rank: int) -> dict[int, int]:
         gpu = self._gpu
         used = {card: peak for card in range(gpu.device_count) if (peak := gpu.peak_reserved(card))}
         # A program that has hidden all cards but its own knows that one as cuda:0.
         sees_one = re.fullmatch(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-        used.pop(self._rank.local if self._rank and not sees_one else 0, None)
+        used.pop(0 if sees_one else rank % gpu.device_count, None)
         return used
 
     def _first_events(self) -> list[int]:

@@ -36,8 +36,9 @@ class Twins:
 
     def keep(self, target: Tensor) -> None:
         """It receives a twin's copy of itself."""
-        if not self._values.is_blank(target):
-            self._values.mark(target, INVENTED)
+        values = self._values
+        if not values.is_blank(target):
+            values.mark(target, INVENTED if values.within_budget([target], []) else BLANK)
 
     def receive(self, target: Tensor) -> None:
         """It receives something that this rank has no counterpart of."""
@@ -59,12 +60,11 @@ class Twins:
         if not target.numel():
             return
         state = values.state(source)
-        if not source.numel():
-            self.receive(target)
-        elif source.is_cuda and values.is_blank(source):
+        is_real_on_host = source.is_cpu and state is None
+        if source.is_cuda and values.is_blank(source):
             values.mark(target, state)
-        elif target.is_cuda and not values.within_budget([source], [target]):
-            values.mark(target, BLANK)
+        elif not (source.numel() and (is_real_on_host or values.within_budget([source], [target]))):
+            self.receive(target)
         else:
             # Through `data`, since autograd never sees a collective's write.
             result = compute(host_view(source).data)
