@@ -5,12 +5,16 @@
 namespace torchkeel {
 namespace {
 
+thread_local StreamId current_stream = 0;
+
 std::int64_t now_us() {
   using namespace std::chrono;
   return duration_cast<microseconds>(system_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace
+
+void set_current_stream(StreamId stream) { current_stream = stream; }
 
 Recorder::Recorder(const std::vector<Allocation>& live, std::size_t reserved)
     : reserved_(reserved), max_reserved_(reserved) {
@@ -45,13 +49,14 @@ void Recorder::clear_events() {
 
 void Recorder::allocated(Allocation allocation, StackId stack) noexcept {
   guarded([&](std::int64_t time) {
-    live_[allocation.address] = {allocation, ++serial_, stack, 0, time, 0};
+    live_[allocation.address] = {allocation, ++serial_, stack, 0, time, 0, current_stream};
     allocated_ += block_size(allocation.requested);
     if (allocated_ > peak_.allocated) {
       peak_ = {serial_, time, allocated_, reserved_};
       freed_since_peak_.clear();
     }
-    push({Action::allocate, stack, allocation.address, allocation.requested, time});
+    push({Action::allocate, stack, allocation.address, allocation.requested, time, 0,
+          current_stream});
   });
 }
 
@@ -64,7 +69,7 @@ void Recorder::freed(Address address, StackId stack) noexcept {
     lifetime.free_stack = stack;
     lifetime.freed_us = time;
     if (lifetime.serial <= peak_.serial) freed_since_peak_.push_back(lifetime);
-    push({Action::free, stack, address, lifetime.allocation.requested, time});
+    push({Action::free, stack, address, lifetime.allocation.requested, time, 0, lifetime.stream});
   });
 }
 
@@ -86,7 +91,7 @@ void Recorder::lost(Range range) noexcept {
 void Recorder::ran_out(std::size_t requested, std::size_t limit, std::size_t available,
                        StackId stack) noexcept {
   guarded([&](std::int64_t time) {
-    push({Action::out_of_memory, stack, limit, requested, time, available});
+    push({Action::out_of_memory, stack, limit, requested, time, available, current_stream});
   });
 }
 

@@ -13,6 +13,12 @@ namespace torchkeel {
 // Names a call stack in a table that the heap knows nothing of. 0 is none.
 using StackId = std::uint32_t;
 
+// Names the stream that a thread works for. 0 is the default stream.
+using StreamId = std::uint64_t;
+
+// Every recorder attributes this thread's allocations to `stream` from now on.
+void set_current_stream(StreamId stream);
+
 enum class Action : std::uint8_t { allocate, free, gain, loss, out_of_memory };
 
 struct Event {
@@ -22,6 +28,7 @@ struct Event {
   std::size_t size;
   std::int64_t time_us;
   std::size_t available = 0;  // for out_of_memory
+  StreamId stream = 0;        // for a free: the stream that allocated the block
 };
 
 struct Lifetime {
@@ -29,6 +36,7 @@ struct Lifetime {
   std::uint64_t serial = 0;
   StackId stack = 0, free_stack = 0;
   std::int64_t time_us = 0, freed_us = 0;  // 0 while it is live
+  StreamId stream = 0;
 };
 
 struct Peak {

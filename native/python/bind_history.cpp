@@ -26,7 +26,7 @@ nb::object text(const stacks::Text& copy) {
 
 nb::tuple lifetime_row(const Lifetime& block) {
   return nb::make_tuple(block.allocation.address, block.allocation.requested, block.stack,
-                        block.time_us, block.free_stack, block.freed_us);
+                        block.time_us, block.free_stack, block.freed_us, block.stream);
 }
 
 nb::dict history_dict(const History& history) {
@@ -35,7 +35,7 @@ nb::dict history_dict(const History& history) {
   nb::dict result;
   result["events"] = rows(history.events, [&](const Event& e) {
     return nb::make_tuple(actions[static_cast<int>(e.action)], e.address, e.size, e.stack,
-                          e.time_us, e.available);
+                          e.time_us, e.available, e.stream);
   });
   result["dropped_events"] = history.dropped_events;
   result["live"] = rows(history.live, lifetime_row);
@@ -76,6 +76,7 @@ void bind_history(nb::module_& module) {
   module.def("record", record, WithoutGil());
   module.def("stop_recording", [] { hook::heap().record(std::nullopt); }, WithoutGil());
   module.def("stop_capturing_stacks", stacks::stop_capturing);
+  module.def("set_current_stream", set_current_stream);
   module.def("state", state);
 }
 

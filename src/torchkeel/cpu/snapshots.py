@@ -24,6 +24,8 @@ from torchkeel.snapshots.model import (
 if TYPE_CHECKING:
     from torchkeel.cpu._native import _History, _State
 
+_Holders = dict[int, tuple[Stack, int]]  # by address: the stack and the stream that allocated it
+
 _BLOCK_ACTIONS = {"allocate": ["alloc"], "free": ["free_requested", "free_completed"]}
 # The heap's own segments grow and shrink by pages, like CUDA's expandable ones.
 _EXPANDABLE_ACTIONS = _BLOCK_ACTIONS | {"gain": ["segment_map"], "loss": ["segment_unmap"]}
@@ -38,7 +40,9 @@ def take_snapshot(with_trace: bool = True) -> Snapshot:
         return Snapshot(_segments(state, {}), [[]], recording=details)
 
     stacks = _stacks(history)
-    holders = {address: stacks[stack] for address, _, stack, *_ in history["live"]}
+    holders = {
+        address: (stacks[stack], stream) for address, _, stack, *_, stream in history["live"]
+    }
     events = list(_events(history, stacks, state["expandable"], options.skipped_actions))
     surplus = max(len(events) - options.max_entries, 0)
     details = details._replace(
@@ -58,7 +62,7 @@ def _stacks(history: _History) -> list[Stack]:
     return [unique.setdefault(stack, stack) for stack in stacks]
 
 
-def _segments(state: _State, holders: dict[int, Stack]) -> list[Segment]:
+def _segments(state: _State, holders: _Holders) -> list[Segment]:
     live = deque(sorted(state["allocations"]))
     return [
         Segment(
@@ -74,7 +78,7 @@ def _segments(state: _State, holders: dict[int, Stack]) -> list[Segment]:
 
 
 def _blocks(
-    begin: int, end: int, live: deque[tuple[int, int]], holders: dict[int, Stack]
+    begin: int, end: int, live: deque[tuple[int, int]], holders: _Holders
 ) -> Iterator[Block]:
     """Takes the live blocks up to `end`, and fills the gaps between them."""
     while live and live[0][0] < end:
@@ -82,7 +86,7 @@ def _blocks(
         if begin < address:
             yield Block(begin, address - begin, 0, "inactive")
         size = _block_size(requested)
-        yield Block(address, size, requested, "active_allocated", holders.get(address, ()))
+        yield Block(address, size, requested, "active_allocated", *holders.get(address, ((), 0)))
         begin = address + size
     if begin < end:
         yield Block(begin, end - begin, 0, "inactive")
@@ -92,18 +96,28 @@ def _events(
     history: _History, stacks: list[Stack], expandable: bool, skipped: frozenset[str]
 ) -> Iterator[Event]:
     actions = _EXPANDABLE_ACTIONS if expandable else _PLUGIN_ACTIONS
-    for action, address, size, stack, time_us, available in history["events"]:
+    for action, address, size, stack, time_us, available, stream in history["events"]:
         if action != "out_of_memory":
             for name in actions[action]:
                 if name not in skipped:
-                    yield Event(name, address, size, 0, time_us, stacks[stack])
+                    yield Event(name, address, size, stream, time_us, stacks[stack])
         elif "oom" not in skipped:
-            yield Event("oom", 0, size, 0, time_us, stacks[stack], None, available, address or None)
+            limit = address or None
+            yield Event("oom", 0, size, stream, time_us, stacks[stack], None, available, limit)
 
 
 def _peak(history: _History, stacks: list[Stack]) -> RecordedPeak:
     blocks = (
-        PeakBlock(address, _block_size(size), size, born, stacks[stack], died or None, stacks[last])
-        for address, size, stack, born, last, died in sorted(history["held_at_peak"])
+        PeakBlock(
+            address,
+            _block_size(size),
+            size,
+            born,
+            stacks[stack],
+            died or None,
+            stacks[last],
+            stream,
+        )
+        for address, size, stack, born, last, died, stream in sorted(history["held_at_peak"])
     )
     return RecordedPeak(0, *history["peak"], tuple(blocks))
