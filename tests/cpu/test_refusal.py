@@ -18,12 +18,15 @@ def test_versions_and_the_self_test_decide(tmp_path):
     crashing.write_text("#!/bin/sh\nkill -SEGV $$\n")
     crashing.chmod(0o755)
     python(f"""
-        import sys, pytest, torch, torchkeel
+        import os, sys, pytest, torch, torchkeel
         from unittest.mock import patch
 
-        def refused(reason):
-            with pytest.raises(torchkeel.UnsupportedError, match=reason):
+        os.environ["TORCHKEEL_MAX_MEMORY"] = "1GiB"
+
+        def refused(reason, error=torchkeel.UnsupportedError):
+            with pytest.raises(error, match=reason):
                 torchkeel.install()
+            assert torchkeel.get_memory_limit("cpu") is None
             assert not torchkeel.is_installed() and not hasattr(torch.cpu, "memory_stats")
             assert torch.ones(3).sum() == 3
 
@@ -33,13 +36,15 @@ def test_versions_and_the_self_test_decide(tmp_path):
             refused("the self-test failed")
         with patch("torchkeel.cpu._torch.extension_path", lambda: "libc.so.6"):
             refused("lack the symbol")
+        with patch.dict(os.environ, TORCHKEEL_ALLOCATOR="absent.so:allocate:free"):
+            refused("can't load the allocator", torchkeel.InputError)
         torch.__version__ = "3.0.0a0+git"
         with patch("sys.executable", {str(crashing)!r}):
             refused("newer than we know, and the self-test crashed")
 
         torchkeel.install()  # passes its rehearsal
         kept = torch.ones(16)
-        assert torch.cpu.memory_allocated() == 64
+        assert torch.cpu.memory_allocated() == 64 and torch.cpu.get_memory_limit() == 2**30
     """)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 
 from torchkeel.base.errors import UnsupportedError
 from torchkeel.cpu import _torch
@@ -15,8 +16,11 @@ _REHEARSAL = "from torchkeel.cpu.hook import rehearse; rehearse()"
 _REHEARSAL_SECONDS = 120
 
 
-def take_over() -> None:
-    """Put the heap under PyTorch for good, or raise UnsupportedError and change nothing."""
+def take_over(configure: Callable[[], None]) -> None:
+    """Put the heap under PyTorch for good, or raise UnsupportedError and change nothing.
+
+    `configure` is called after the self-test and before the first tensor. It may refuse too.
+    """
     import torch
 
     version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
@@ -25,6 +29,11 @@ def take_over() -> None:
     if version > NEWEST_KNOWN_TORCH:
         _rehearse_in_child()
     _attach_and_test()
+    try:
+        configure()
+    except BaseException:
+        native.detach()
+        raise
     native.activate()
 
 

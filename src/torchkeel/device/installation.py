@@ -6,6 +6,7 @@ import threading
 from torchkeel.base.errors import UsageError
 from torchkeel.cpu import hook, limits, settings
 from torchkeel.cpu.native import native
+from torchkeel.device.allocators import PluggableAllocator, use_on_cpu
 
 _lock = threading.RLock()
 _installed = False
@@ -23,13 +24,15 @@ def install() -> None:
     import torch  # noqa: F401 (outside the lock, since under `run` this import calls us again)
 
     from torchkeel.device.torch_cpu import extend_torch_cpu
+    from torchkeel.device.torch_symmetric import extend_torch_symmetric_memory
 
     with _lock:
         if _installed:
             return
-        _apply(settings.Settings())
-        hook.take_over()
+        chosen = settings.Settings()
+        hook.take_over(lambda: _apply(chosen))
         extend_torch_cpu()
+        extend_torch_symmetric_memory()
         _installed = True
 
 
@@ -47,16 +50,18 @@ def set_idle_seconds(seconds: float | None) -> None:
 
 
 def _apply(chosen: settings.Settings) -> None:
-    native.set_idle_seconds(chosen.idle_seconds)
+    """Whatever can fail comes before the first change."""
+    plugin = None
+    if chosen.allocator:
+        plugin = PluggableAllocator(*chosen.allocator, cached=chosen.cache_allocator)
     if chosen.memory_fraction is None:
         limits.set_limit(chosen.max_memory, f"--max-memory or {settings.MAX_MEMORY}")
     else:
         setter = f"--memory-fraction or {settings.MEMORY_FRACTION}"
         limits.set_fraction(chosen.memory_fraction, setter)
-    if chosen.allocator:
-        from torchkeel.device.allocators import PluggableAllocator, use_on_cpu
-
-        use_on_cpu(PluggableAllocator(*chosen.allocator, cached=chosen.cache_allocator))
+    native.set_idle_seconds(chosen.idle_seconds)
+    if plugin:
+        use_on_cpu(plugin)
 
 
 def _renew_lock() -> None:
