@@ -1,7 +1,7 @@
 import pytest
 
-from mock_snapshot import TORCH, Gpu, stack
-from torchkeel.analysis.origins import Owner, owner_of
+from mock_snapshot import TORCH, Gpu, mebibytes, stack
+from torchkeel.analysis.origins import Origins, Owner, Phase, owner_of
 from torchkeel.snapshots.model import Frame
 
 LIBRARY = "/venv/lib/python3.12/site-packages/transformers/models/bert/modeling_bert.py:9:forward"
@@ -55,3 +55,29 @@ def test_memory_goes_to_the_users_innermost_line_or_the_next_best(frames, site, 
     assert (holder.site and holder.site.name) == site
     assert site != "main" or holder.site.line == 5
     assert [frame.name for frame in holder.through] == [through] * bool(through)
+
+
+@pytest.mark.parametrize(
+    ("filename", "phase"),
+    [
+        ("megatron/core/optimizer/distrib_optimizer.py", Phase.OPTIMIZER),
+        ("apex/optimizers/fused_adam.py", Phase.OPTIMIZER),
+        ("my_optim.py", Phase.OPTIMIZER),
+        ("optimal_control/environment.py", None),
+        ("optimum/pipeline.py", None),
+        ("optimized_sampler.py", None),
+    ],
+)
+def test_a_step_is_an_optimizers_if_its_file_or_folder_says_so(filename, phase):
+    frames = (Frame(filename, 3, "step"), Frame("train.py", 9, "main"))
+    assert Origins([frames])[frames].phase is phase
+
+
+def test_a_training_loop_and_a_model_in_a_folder_called_optim_are_no_optimizer():
+    gpu = Gpu()
+    gpu.allocate(12, stack("optim/net.py:5:__init__", 1))
+    gpu.allocate(14, stack("optim/loop.py:10:step", 2))  # the batch
+    gpu.allocate(16, stack("optim/net.py:8:forward", "optim/loop.py:11:step", 2))
+    gpu.allocate(18, stack("optim/lion.py:30:step", "optim/loop.py:12:step", 2))
+    kinds = mebibytes(gpu.analysis().peak.kinds)
+    assert kinds == {"parameters": 12, "unknown": 14, "activations": 16, "optimizer_state": 18}

@@ -63,10 +63,15 @@ _OPERATOR = re.compile(r"at::_ops::(\w+)::call|torch::autograd::(?:generated::)?
 _CALLS_BACKWARD = re.compile(
     r"torch/autograd/(__init__\.py:(backward|grad)|graph\.py:_engine_\w+)$"
 )
+# For those that don't derive from PyTorch's. Origins takes the guess back where it is refuted.
+_NAMED_LIKE_AN_OPTIMIZER = (
+    r"(?<![a-z])optim(s|i[sz](ers?|ation))?(?![a-z])[^/:]*(/[^/:]+)?\.py:(__init__|step)$"
+)
 _PHASES: dict[str, Phase | None] = {
     r":zero_grad$": None,
     r":torch::autograd::(python::Python)?Engine::": Phase.BACKWARD,
-    r"torch/(distributed/)?optim/|optim[^/:]*(/[^/:]+)?\.py:(__init__|step)$": Phase.OPTIMIZER,
+    r"torch/(distributed/)?optim/": Phase.OPTIMIZER,
+    _NAMED_LIKE_AN_OPTIMIZER: Phase.OPTIMIZER,
     r"torch/nn/modules/\w+\.py:(__init__|_apply|reset_parameters|load_state_dict)$": Phase.SETUP,
     r"torch/nn/parameter\.py:|:(from_pretrained|_init_sharded_param|load_model)$": Phase.SETUP,
     r"transformers/(core_model_loading\.py:|modeling_utils\.py:_?load_\w+$)": Phase.SETUP,
@@ -91,6 +96,7 @@ class _Marks(NamedTuple):
     calls_backward: bool = False
     phases: tuple[Phase | None, ...] = ()  # one or none
     kind: Kind | None = None
+    is_guess: bool = False  # of the optimizer's phase, from a name alone
 
 
 def owner_of(frame: Frame) -> Owner:
@@ -107,10 +113,11 @@ class _FrameMarks(dict[Frame, _Marks]):
         marks = _Marks(owner_of(frame))
         text = f"{frame.filename[-160:]}:{frame.name[:160]}".replace("\\", "/")
         if _ANY_MARK.search(text):
-            phases = tuple(phase for key, phase in _PHASES.items() if re.search(key, text))
+            keys = [key for key in _PHASES if re.search(key, text)][:1]
             marks = marks._replace(
                 calls_backward=bool(_CALLS_BACKWARD.search(text)),
-                phases=phases[:1],
+                phases=tuple(_PHASES[key] for key in keys),
+                is_guess=keys == [_NAMED_LIKE_AN_OPTIMIZER],
                 kind=next((kind for key, kind in _KINDS.items() if re.search(key, text)), None),
             )
         self[frame] = marks
@@ -124,7 +131,9 @@ class Origins:
         self._marks = _FrameMarks()
         self._stacks = {id(stack): stack for stack in (*stacks, ())}
         self._constructors = _module_constructors(self._stacks.values())
-        self.by_id = {key: self._read(stack) for key, stack in self._stacks.items()}
+        self.by_id = self._read_all()
+        if self._withdraw_refuted_guesses():
+            self.by_id = self._read_all()
         self._joined: dict[tuple[int, int], Origin] = {}
 
     def __getitem__(self, stack: Stack) -> Origin:
@@ -137,6 +146,22 @@ class Origins:
             call = next(n for n, frame in enumerate(caller) if self._marks[frame].calls_backward)
             self._joined[key] = self._read(stack + caller[call:])
         return self._joined[key]
+
+    def _read_all(self) -> dict[int, Origin]:
+        return {key: self._read(stack) for key, stack in self._stacks.items()}
+
+    def _withdraw_refuted_guesses(self) -> bool:
+        """A `step` that runs the model is a training loop's, and a module's `__init__` its own."""
+        guesses = {frame for frame, marks in self._marks.items() if marks.is_guess}
+        if not guesses:
+            return False
+        refuted = {(filename, "__init__") for filename, _ in self._constructors}
+        for key, stack in self._stacks.items():
+            if self.by_id[key].phase in (Phase.FORWARD, Phase.BACKWARD):
+                refuted.update((f.filename, f.name) for f in stack if f in guesses)
+        wrong = [frame for frame in guesses if (frame.filename, frame.name) in refuted]
+        self._marks.update((frame, _Marks(owner_of(frame))) for frame in wrong)
+        return bool(wrong)
 
     def _read(self, stack: Stack) -> Origin:
         origin = Origin()
