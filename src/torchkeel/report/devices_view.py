@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
 from torchkeel.base.sizes import format_size
-from torchkeel.base.text import printable
+from torchkeel.report.console import console_for, plain
 
 Description = Mapping[str, Any]
 
@@ -29,34 +27,34 @@ _HUGE_PAGES = {
 
 
 def show_overview(machine: Description, profiles: Sequence[Description]) -> None:
-    console = Console(highlight=False)
-    console.print("This machine", style="bold")
-    console.print(_facts(_machine_facts(machine)))
-    if machine["gpus"]:
-        console.print("\nIts GPUs", style="bold")
-        console.print(_device_table(machine["gpus"]))
-    console.print("\nProfiles", style="bold")
-    console.print(_device_table(profiles))
-    console.print(
-        "\nMemory is the total that PyTorch reports. `torchkeel devices NAME` tells more.",
-        style="dim",
-    )
+    with console_for() as console:
+        console.print("This machine", style="bold")
+        console.print(_facts(_machine_facts(machine)))
+        if machine["gpus"]:
+            console.print("\nIts GPUs", style="bold")
+            console.print(_device_table(machine["gpus"]))
+        console.print("\nProfiles", style="bold")
+        console.print(_device_table(profiles))
+        console.print(
+            "\nMemory is the total that PyTorch reports. `torchkeel devices NAME` tells more.",
+            style="dim",
+        )
 
 
 def show_profile(profile: Description) -> None:
-    console = Console(highlight=False)
-    console.print(_plain(f"{profile['name']}: {profile['product']}", "bold"))
-    console.print(_facts(_profile_facts(profile)))
-    console.print("\nFeatures", style="bold")
-    features = _grid(3)
-    for name, found in profile["features"].items():
-        support = _plain(found["support"], _SUPPORT_STYLES[found["support"]])
-        features.add_row(name, support, _plain(found["reason"]))
-    console.print(features)
-    if profile["sources"]:
-        console.print("\nSources", style="bold")
-    for source in profile["sources"]:
-        console.print(_plain(f"  {source}"), soft_wrap=True)  # an address stays whole
+    with console_for() as console:
+        console.print(plain(f"{profile['name']}: {profile['product']}", "bold"))
+        console.print(_facts(_profile_facts(profile)))
+        console.print("\nFeatures", style="bold")
+        features = _grid(3)
+        for name, found in profile["features"].items():
+            support = plain(found["support"], _SUPPORT_STYLES[found["support"]])
+            features.add_row(name, support, plain(found["reason"]))
+        console.print(features)
+        if profile["sources"]:
+            console.print("\nSources", style="bold")
+        for source in profile["sources"]:
+            console.print(plain(f"  {source}"), soft_wrap=True)  # an address stays whole
 
 
 def _machine_facts(machine: Description) -> Iterable[tuple[str, str]]:
@@ -108,8 +106,8 @@ def _device_table(devices: Sequence[Description]) -> Table:
         native = [s for name, s in _SHORT_FEATURES.items() if features[name]["support"] == "native"]
         about = "about " if "total_memory" in device["estimated"] else ""
         table.add_row(
-            _plain(device["name"]),
-            _plain(device["architecture"]),
+            plain(device["name"]),
+            plain(device["architecture"]),
             about + format_size(device["total_memory_bytes"]),
             str(device["multi_processor_count"] or "?"),
             " ".join(native) or "-",
@@ -120,14 +118,10 @@ def _device_table(devices: Sequence[Description]) -> Table:
 def _facts(facts: Iterable[tuple[str, str]]) -> Table:
     table = _grid(2)
     for label, text in facts:
-        table.add_row(_plain(label, "dim"), _plain(text))
+        table.add_row(plain(label, "dim"), plain(text))
     return table
 
 
 def _grid(columns: int) -> Table:
     folding = (Column(overflow="fold") for _ in range(columns))
     return Table(*folding, box=None, show_header=False, padding=(0, 0, 0, 2))
-
-
-def _plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)

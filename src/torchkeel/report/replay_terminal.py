@@ -7,10 +7,9 @@ from typing import Any
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Column, Table
-from rich.text import Text
 
 from torchkeel.base.sizes import format_size
-from torchkeel.base.text import printable
+from torchkeel.report.console import console_for, plain
 from torchkeel.report.wording import place
 from torchkeel.snapshots.model import Frame
 
@@ -26,29 +25,29 @@ _ROWS = (
 
 
 def show_replay(result: Description) -> None:
-    console = Console(highlight=False)
-    if result["tuning"]:
-        _show_tuning(console, result["tuning"])
-    for number, device in enumerate(result["devices"]):
-        if number or result["tuning"]:
-            console.print()
-        _show_device(console, device, result["settings"])
+    with console_for() as console:
+        if result["tuning"]:
+            _show_tuning(console, result["tuning"])
+        for number, device in enumerate(result["devices"]):
+            if number or result["tuning"]:
+                console.print()
+            _show_device(console, device, result["settings"])
 
 
 def _show_device(console: Console, device: Description, settings: str) -> None:
     name = f"{device['allocator']}:{device['index']}"
-    console.print(_plain(f"{name}: {_answer(device)}", _STYLES.get(device["verdict"], "bold")))
+    console.print(plain(f"{name}: {_answer(device)}", _STYLES.get(device["verdict"], "bold")))
     if device["out_of_memory"]:
         for line in _failure_lines(device["out_of_memory"], device["addresses_total"]):
-            console.print(Padding(_plain(line), (0, 2), expand=False))
+            console.print(Padding(plain(line), (0, 2), expand=False))
     console.print(Padding(_comparison(device), (1, 2), expand=False))
     facts = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     if device["what_if"]:
-        facts.add_row("Replayed with", _plain(_named(settings)))
-    facts.add_row("Recorded with", _plain(_named(device["as_recorded"]["settings"])))
-    facts.add_row("Model check", _plain(_fidelity(device)))
+        facts.add_row("Replayed with", plain(_named(settings)))
+    facts.add_row("Recorded with", plain(_named(device["as_recorded"]["settings"])))
+    facts.add_row("Model check", plain(_fidelity(device)))
     for note in device["notes"]:
-        facts.add_row("Note", _plain(note))
+        facts.add_row("Note", plain(note))
     console.print(Padding(facts, (0, 2), expand=False))
 
 
@@ -159,7 +158,7 @@ def _show_tuning(console: Console, tuning: Description) -> None:
     if not trials[0]["runs_out_of_memory"]:
         assignment = f"PYTORCH_ALLOC_CONF={shlex.quote(tuning['best'])}"
         console.print()
-        console.print(_plain(f"  {assignment}", "bold"), soft_wrap=True)
+        console.print(plain(f"  {assignment}", "bold"), soft_wrap=True)
 
     numbers = (
         Column(title, justify="right", no_wrap=True) for title in ("Peak reserved", "Flushes")
@@ -172,13 +171,9 @@ def _show_tuning(console: Console, tuning: Description) -> None:
             else format_size(trial["peak_reserved_bytes"])
         )
         name = _named(trial["settings"]) + (" (current)" if trial["current"] else "")
-        table.add_row(peak, f"{trial['num_alloc_retries']:,}", _plain(name))
+        table.add_row(peak, f"{trial['num_alloc_retries']:,}", plain(name))
     console.print(Padding(table, (1, 2, 0, 2), expand=False))
 
 
 def _named(settings: str) -> str:
     return settings or "default settings"
-
-
-def _plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style, overflow="fold")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TextIO
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -16,11 +16,11 @@ from torchkeel.analysis.origins import Kind, Owner, owner_of
 from torchkeel.base.sizes import format_size
 from torchkeel.base.text import printable
 from torchkeel.report import wording
+from torchkeel.report.console import console_for
 
 _LINES = 8
 _DETAILED_DEVICES = 2  # with more, only the most urgent is explained
 _BAR_WIDTH = 30
-_PIPE_WIDTH = 120
 _KIND_STYLES = {
     Kind.PARAMETERS: "blue",
     Kind.GRADIENTS: "magenta",
@@ -44,13 +44,10 @@ def show_report(devices: Sequence[DeviceAnalysis], file: TextIO | None = None) -
 
 
 def print_parts(parts_for: Callable[[str], list[RenderableType]], file: TextIO) -> None:
-    """Print in whatever encoding the file has. `parts_for` is given the character for bars."""
-    console = Console(file=file, highlight=False, width=None if file.isatty() else _PIPE_WIDTH)
-    bar = "\N{FULL BLOCK}" if console.encoding.startswith("utf") else "#"
-    with console.capture() as capture:
+    """`parts_for` is given a character for bars that the file's encoding has."""
+    with console_for(file) as console:
+        bar = "\N{FULL BLOCK}" if console.encoding.startswith("utf") else "#"
         console.print(Group(*parts_for(bar)))
-    text = "\n".join(line.rstrip() for line in capture.get().rstrip().split("\n"))
-    print(text.encode(console.encoding, "backslashreplace").decode(console.encoding), file=file)
 
 
 def _comparison(labelled: list[tuple[str, DeviceAnalysis]]) -> Table:

@@ -14,7 +14,7 @@ from torchkeel.base.sizes import format_size as size
 from torchkeel.base.text import printable
 from torchkeel.snapshots.model import Frame
 
-NO_STACK = "(no stack recorded)"
+_NO_STACK = "(no stack recorded)"
 
 _PHASES = {
     Phase.SETUP: "while the model was set up",
@@ -58,7 +58,7 @@ def short_path(filename: str) -> str:
 def place(frame: Frame | None) -> str:
     """'model.py:12 in forward'"""
     if frame is None:
-        return NO_STACK
+        return _NO_STACK
     where = f"{short_path(frame.filename)}:{frame.line} in " if frame.filename else ""
     return printable(where + frame.name)
 
