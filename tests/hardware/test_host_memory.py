@@ -60,6 +60,12 @@ def test_unreadable_limits_are_ignored(host):
     assert total_memory(host.root).bytes == 64 * GiB
 
 
+def test_a_cgroups_name_may_hold_what_python_takes_for_a_line_break(host):
+    host.join(2, "/a\x0cb")
+    host.set_cgroup("a\x0cb", 2 * GiB)
+    assert total_memory(host.root).bytes == 2 * GiB
+
+
 def test_huge_page_mode(host):
     assert huge_page_mode(host.root) == "unavailable"
     host.write("sys/kernel/mm/transparent_hugepage/enabled", "always [madvise] never")

@@ -195,8 +195,9 @@ BOMBS = {
     "doubling key": (b"\x80\x02})" + b"2\x86" * 80 + b"Ns.", "damaged"),
     "deep lists": (b"\x80\x02" + b"]" * 100_000 + b"a" * 99_999 + b".", "holds a list"),
     "deep marks": (b"\x80\x02" + b"](" * 1000, "levels of nesting"),
-    "shared trace": (multiplied("device_traces", 30_000), "at most 20,000,000 events"),
-    "shared blocks": (multiplied("segments", 30_000), "at most 20,000,000 events"),
+    "shared trace": (multiplied("device_traces", 30_000), "repeats its lists"),
+    "shared blocks": (multiplied("segments", 30_000), "repeats its lists"),
+    "a trace shared within the limit": (multiplied("device_traces", 15_000), "repeats its lists"),
     "many devices": (pickle.dumps({"device_traces": [[]] * 5000}), "at most 1024 devices"),
     "deep json": (b"[" * 200_000, "nested too deeply"),
     "long number": (b'{"segments": ' + b"9" * 10_000 + b"}", "thousands of digits"),
@@ -247,3 +248,11 @@ def test_a_pipe_can_be_read():
     )
     result = python(source, input=ENCODINGS["json"].decode())
     assert int(result.stdout) == len(DATA["device_traces"][0])
+
+
+def test_a_pickle_that_leaves_values_behind_is_damaged(load_bytes):
+    """Python's own reader returns the last value, and says nothing of the others."""
+    content = pickle.dumps(DATA, 2)[:-1] + pickle.dumps([], 2)[2:].replace(b"q\0", b"")
+    assert pickle.loads(content) == []
+    with pytest.raises(InputError, match="damaged"):
+        load_bytes(content)

@@ -5,8 +5,9 @@ import pytest
 
 from mock_snapshot import Gpu, stack
 from torchkeel.base.errors import InputError
+from torchkeel.snapshots.fields import MAX_TEXT_LENGTH
 from torchkeel.snapshots.model import Block, Event, Frame
-from torchkeel.snapshots.parsing import MAX_STACK_DEPTH, MAX_TEXT_LENGTH, from_dict
+from torchkeel.snapshots.parsing import MAX_STACK_DEPTH, from_dict
 
 OLD_SEGMENT = {
     "device": 1,

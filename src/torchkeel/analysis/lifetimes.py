@@ -5,20 +5,21 @@ middle of a run, so the state at tick 0 is found by undoing the trace from the f
 """
 
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
-
-from sortedcontainers import SortedDict
+from typing import NamedTuple
 
 from torchkeel.analysis.block_sizes import BlockSizes
-from torchkeel.analysis.origins import Kind
-from torchkeel.snapshots.model import Block, Event, PeakBlock, Segment, Stack
-
-if TYPE_CHECKING:
-    from torchkeel.analysis.origins import Origin
-
-_GAINS = ("segment_alloc", "segment_map")
-_LOSSES = ("segment_free", "segment_unmap")
-_RESERVING = frozenset(_GAINS + _LOSSES)
+from torchkeel.analysis.origins import Kind, Origin
+from torchkeel.snapshots.model import (
+    PAGE_ACTIONS,
+    RELEASES,
+    SEGMENT_ACTIONS,
+    Block,
+    Event,
+    PeakBlock,
+    Segment,
+    Stack,
+)
+from torchkeel.snapshots.ranges import Ranges
 
 
 class Allocation:
@@ -28,7 +29,7 @@ class Allocation:
         "address", "born", "died", "frames", "free_frames", "kind", "origin", "released",
         "requested", "size", "stream",
     )  # fmt: skip
-    origin: "Origin"
+    origin: Origin
 
     def __init__(
         self,
@@ -149,38 +150,19 @@ class Lifetimes:
 def _rewind_reservations(
     trace: list[Event], segments: list[Segment], never: int
 ) -> list[Reservation]:
-    held: SortedDict[int, Reservation] = SortedDict(
-        (s.address, Reservation(s.address, s.total_size, 0, never, s.stream, s.is_expandable))
-        for s in segments
-        if s.total_size
-    )
+    held: Ranges[Reservation] = Ranges()
+    for s in segments:
+        held.put(Reservation(s.address, s.total_size, 0, never, s.stream, s.is_expandable))
     done: list[Reservation] = []
-    changes = [(tick, e) for tick, e in enumerate(trace, 1) if e.action in _RESERVING and e.size]
+    changes = [
+        (tick, e) for tick, e in enumerate(trace, 1) if e.action in SEGMENT_ACTIONS and e.size
+    ]
     for tick, event in reversed(changes):
-        is_expandable = event.action in ("segment_map", "segment_unmap")
+        is_expandable = event.action in PAGE_ACTIONS
         whole = Reservation(event.address, event.size, 0, never, event.stream, is_expandable)
-        pieces = _carve(held, event.address, event.address + event.size)
-        if event.action in _GAINS:
-            pieces = pieces or [whole]  # the final state should have had it
-        else:
-            held[event.address] = whole._replace(died=tick)
+        if event.action in RELEASES:
+            pieces = held.put(whole._replace(died=tick))
+        else:  # with no pieces, the final state should have had it
+            pieces = held.cut_out(event.address, event.size) or [whole]
         done += (piece._replace(born=tick) for piece in pieces)
-    return sorted([*done, *held.values()])
-
-
-def _carve(held: "SortedDict[int, Reservation]", start: int, end: int) -> list[Reservation]:
-    """Remove and return what lies between two addresses."""
-    pieces = []
-    lowest = next(held.irange(maximum=start, reverse=True), start)
-    for address in list(held.irange(lowest, end - 1)):
-        old = held[address]
-        low, high = max(start, address), min(end, address + old.size)
-        if low >= high:
-            continue
-        del held[address]
-        pieces.append(old._replace(address=low, size=high - low))
-        if address < low:
-            held[address] = old._replace(size=low - address)
-        if high < address + old.size:
-            held[high] = old._replace(address=high, size=address + old.size - high)
-    return pieces
+    return sorted([*done, *held.in_order()])

@@ -52,9 +52,8 @@ def execute(arguments: argparse.Namespace) -> ExitCode:
 def _card(arguments: argparse.Namespace) -> Card | None:
     if arguments.device is not None:
         profile = find_profile(arguments.device)
-        backend: Backend = (
-            "xpu" if profile.backend == "xpu" else "cuda"
-        )  # ROCm shares CUDA's allocator
+        # ROCm shares CUDA's allocator.
+        backend: Backend = "xpu" if profile.backend == "xpu" else "cuda"
         return Card(profile.total_memory, profile.name, backend)
     return None if arguments.capacity is None else Card(arguments.capacity)
 

@@ -41,7 +41,7 @@ class Settings:
 
 def is_demanding() -> bool:
     """Whether the user relies on the heap for more than speed and counters."""
-    return any(os.environ.get(name) for name in (MAX_MEMORY, MEMORY_FRACTION, ALLOCATOR))
+    return any(_read(name, bool, False) for name in (MAX_MEMORY, MEMORY_FRACTION, ALLOCATOR))
 
 
 def parse_limit(limit: str | int) -> int | str:

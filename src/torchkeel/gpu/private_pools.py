@@ -10,7 +10,7 @@ from torchkeel.snapshots.model import DEFAULT_POOL, PoolId
 
 
 @dataclasses.dataclass(frozen=True)
-class Scope:
+class _Scope:
     pair: PoolPair
     accepts: Callable[[int], bool]
     capturing: bool
@@ -21,7 +21,7 @@ class Pools(dict[PoolId, PoolPair]):
 
     def __init__(self, counters: Counters, newest_scope_wins: bool) -> None:
         self.default = self[DEFAULT_POOL] = PoolPair(DEFAULT_POOL, counters)
-        self.scopes: list[Scope] = []
+        self.scopes: list[_Scope] = []
         self._counters = counters
         self._newest_scope_wins = newest_scope_wins
 
@@ -56,7 +56,7 @@ class Pools(dict[PoolId, PoolPair]):
         capturing: bool = False,
     ) -> None:
         """Acquire a pool, and send it the requests whose stream it `accepts` until `end`."""
-        scope = Scope(self.acquire(pool_id), accepts, capturing)
+        scope = _Scope(self.acquire(pool_id), accepts, capturing)
         self.scopes.insert(0 if self._newest_scope_wins else len(self.scopes), scope)
 
     def end(self, pool_id: PoolId) -> None:

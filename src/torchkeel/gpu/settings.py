@@ -12,7 +12,7 @@ from torchkeel.base.errors import UsageError
 
 MIB = 1 << 20
 UNLIMITED = 2**64 - 1
-MAX_LENGTH = 4096
+_MAX_LENGTH = 4096
 
 # PyTorch reads the first of these that is set.
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -94,8 +94,8 @@ class Settings:
 
 
 def _entries(text: str) -> list[tuple[str, str]]:
-    if len(text) > MAX_LENGTH:
-        raise UsageError(f"allocator settings can have at most {MAX_LENGTH} characters")
+    if len(text) > _MAX_LENGTH:
+        raise UsageError(f"allocator settings can have at most {_MAX_LENGTH} characters")
     entries = []
     for entry in re.findall(r"(?:\[[^\]]*\]?|[^,])+", "".join(text.split())):
         name, colon, value = entry.partition(":")
@@ -223,4 +223,5 @@ _ONLY_IN_TEXT = (
     "large_segment_size_mb",
     "max_non_split_rounding_mb",
     "per_process_memory_fraction",
+    "throw_on_cudamalloc_oom",
 )

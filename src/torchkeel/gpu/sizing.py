@@ -5,7 +5,7 @@ from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 MIN_BLOCK = 512
 SMALL_SEGMENT = 2 * MIB
-OWN_SEGMENT_FROM = 10 * MIB
+_OWN_SEGMENT_FROM = 10 * MIB
 MAX_REQUEST = 1 << 60
 
 
@@ -26,7 +26,7 @@ def block_size(requested: int, settings: Settings) -> int:
 def segment_size(size: int, settings: Settings) -> int:
     if size <= SMALL_POOL_LIMIT:
         return SMALL_SEGMENT
-    if size < OWN_SEGMENT_FROM:
+    if size < _OWN_SEGMENT_FROM:
         return settings.large_segment_size
     return round_up(size, SMALL_SEGMENT)
 

@@ -13,7 +13,7 @@ from torchkeel.base.errors import UsageError
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.hardware.profile_file import read_profiles
 
-FILES_VARIABLE = "TORCHKEEL_DEVICES"
+_FILES_VARIABLE = "TORCHKEEL_DEVICES"
 _MAX_NAME_LENGTH = 200
 
 _BRANDING = re.compile(
@@ -47,19 +47,19 @@ def find_profile(name: str) -> DeviceProfile:
     hint = f"did you mean {_listing(near)}? " if near else ""
     raise UsageError(
         f"no device is called {name!r}; {hint}`torchkeel devices` lists them all, "
-        f"and you can add your own to {default_user_file()}"
+        f"and you can add your own to {_default_user_file()}"
     )
 
 
-def default_user_file() -> Path:
+def _default_user_file() -> Path:
     return platformdirs.user_config_path("torchkeel", appauthor=False) / "devices.toml"
 
 
 def user_files() -> list[Path]:
-    listed = os.environ.get(FILES_VARIABLE)
+    listed = os.environ.get(_FILES_VARIABLE)
     if listed is not None:
         return [Path(os.path.expanduser(path)) for path in listed.split(os.pathsep) if path]
-    return [path for path in [default_user_file()] if os.path.exists(path)]
+    return [path for path in [_default_user_file()] if os.path.exists(path)]
 
 
 def _matches(name: str, profiles: list[DeviceProfile]) -> list[DeviceProfile]:

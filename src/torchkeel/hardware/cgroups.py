@@ -30,9 +30,15 @@ def enclosing_cgroups(controller: str, root: Path = Path("/")) -> list[Cgroup]:
 def read_lines(path: Path) -> list[str]:
     """The lines of a kernel file, or none where this kernel or container lacks it."""
     try:
-        return os.fsdecode(path.read_bytes()).splitlines()
+        # Not splitlines(), which also cuts at characters that a cgroup's name may have.
+        return os.fsdecode(path.read_bytes()).removesuffix("\n").split("\n")
     except OSError:
         return []
+
+
+def as_number(text: str) -> int:
+    """A kernel's count, or 0 for anything else, such as "max" and -1."""
+    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else 0
 
 
 def _own_paths(controller: str, root: Path) -> dict[int, PurePosixPath]:

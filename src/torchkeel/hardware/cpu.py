@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchkeel.hardware import _torch
-from torchkeel.hardware.cgroups import Cgroup, enclosing_cgroups, read_lines
+from torchkeel.hardware.cgroups import Cgroup, as_number, enclosing_cgroups, read_lines
 from torchkeel.hardware.host_memory import total_memory
 
 INSTRUCTION_SETS = {
@@ -70,6 +70,6 @@ def usable_cores(root: Path = Path("/")) -> UsableCores:
 def _quota(group: Cgroup) -> float | None:
     files = ["cpu.max"] if group.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
     match " ".join(line for file in files for line in read_lines(group.directory / file)).split():
-        case [quota, period] if quota.isdecimal() and period.isdecimal() and int(period):
-            return int(quota) / int(period)
+        case [quota, period] if as_number(quota) and as_number(period):
+            return as_number(quota) / as_number(period)
     return None  # "max" in v2, and -1 in v1

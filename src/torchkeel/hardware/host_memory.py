@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from torchkeel.hardware.cgroups import Cgroup, enclosing_cgroups, read_lines
+from torchkeel.hardware.cgroups import Cgroup, as_number, enclosing_cgroups, read_lines
 
 _LIMIT_FILES = {1: "memory.limit_in_bytes", 2: "memory.max"}
 
@@ -43,14 +43,14 @@ def read_counter(path: Path, key: str) -> int:
     """The number after `key` in a file such as meminfo or memory.stat; 0 if there is none."""
     for line in read_lines(path):
         match line.split():
-            case [name, value, *_] if name == key and value.isdecimal():
-                return int(value)
+            case [name, value, *_] if name == key:
+                return as_number(value)
     return 0
 
 
 def _limit(group: Cgroup) -> int:
     own = "".join(read_lines(group.directory / _LIMIT_FILES[group.version])).strip()
-    limits = [int(own) if own.isdecimal() else 0]
+    limits = [as_number(own)]
     if group.version == 1:  # v1 also reveals the limits of ancestors that a namespace hides
         limits.append(read_counter(group.directory / "memory.stat", "hierarchical_memory_limit"))
     return min(filter(None, limits), default=0)

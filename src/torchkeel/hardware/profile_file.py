@@ -25,9 +25,10 @@ def read_profiles(path: Path, known: Mapping[str, DeviceProfile]) -> dict[str, D
     """The profiles in a file, by name. They may be `based_on` a known one or an earlier one."""
     try:
         profiles: dict[str, DeviceProfile] = {}
+        parents = dict(known)
         for name, table in _device_tables(_parse(path)).items():
             try:
-                profiles[name] = _profile(name, table, {**known, **profiles})
+                profiles[name] = parents[name] = _profile(name, table, parents)
             except ValueError as error:
                 raise ValueError(f"[devices.{name}]: {error}") from None
     except OSError as error:

@@ -22,7 +22,6 @@ class Software:
 
 
 def detect_software() -> Software:
-
     experimental = os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
     return Software(
         cuda=cuda_version(),

@@ -120,7 +120,7 @@ def _read(content: _Content) -> Snapshot:
         raise EOFError
     else:
         raise InputError("this is not a memory snapshot: it is neither a pickle nor JSON")
-    return parser.snapshot(data)
+    return parser.snapshot(data, content.bytes_read)
 
 
 def _read_json(content: _Content, parser: Parser) -> object:

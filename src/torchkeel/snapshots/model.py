@@ -8,6 +8,14 @@ FORMAT_VERSION = 1  # of the "torchkeel" key, the only one that we add to PyTorc
 PoolId = tuple[int, int]
 DEFAULT_POOL: PoolId = (0, 0)
 
+# The actions of events. "free" is an older name for "free_completed".
+ACQUIRES = frozenset({"segment_alloc", "segment_map"})
+RELEASES = frozenset({"segment_free", "segment_unmap"})
+SEGMENT_ACTIONS = ACQUIRES | RELEASES
+PAGE_ACTIONS = frozenset({"segment_map", "segment_unmap"})  # those of expandable segments
+COMPLETES = frozenset({"free_completed", "free"})
+FREES = COMPLETES | {"free_requested"}
+
 
 class Frame(NamedTuple):
     filename: str

@@ -60,7 +60,7 @@ class _Machine:
                 opcode = self._buffer[self._position]
                 self._position += 1
                 if opcode == stop:
-                    return self._stack.pop()
+                    return self._result()
                 handlers[opcode]()
         except InputError:
             raise
@@ -95,7 +95,7 @@ class _Machine:
             pickle.EMPTY_DICT: self._begin_dict,
             pickle.SETITEM: lambda: self._fill_dict(len(self._stack) - 2),
             pickle.SETITEMS: lambda: self._fill_dict(self._marks.pop()),
-            pickle.MEMOIZE: lambda: self._memo.append(self._stack[-1]),
+            pickle.MEMOIZE: lambda: self._memo.append(self._top()),
             pickle.BINPUT: lambda: self._put(count(1)),
             pickle.LONG_BINPUT: lambda: self._put(count(4)),
             pickle.BINGET: lambda: push(self._memo[count(1)]),
@@ -150,9 +150,26 @@ class _Machine:
     def _put(self, index: int) -> None:
         if index != len(self._memo):  # `pickle` numbers its memo in order
             raise IndexError
-        self._memo.append(self._stack[-1])
+        self._memo.append(self._top())
+
+    def _result(self) -> object:
+        [result] = self._stack  # anything else that was read would be lost without a word
+        if self._marks:
+            raise IndexError
+        return result
+
+    def _floor(self) -> int:
+        """What lies under the latest mark is out of reach until that is closed."""
+        return self._marks[-1] if self._marks else 0
+
+    def _top(self) -> Any:
+        if len(self._stack) <= self._floor():
+            raise IndexError
+        return self._stack[-1]
 
     def _pop_from(self, start: int) -> list[Any]:
+        if start < self._floor():
+            raise IndexError
         items = self._stack[start:]
         del self._stack[start:]
         return items
@@ -166,7 +183,7 @@ class _Machine:
 
     def _extend(self, start: int) -> None:
         items = self._pop_from(start)
-        self._stack[-1].extend(items)
+        self._top().extend(items)
 
     def _begin_dict(self) -> None:
         self._position, novelty = self._shapes.read_known(
@@ -177,7 +194,7 @@ class _Machine:
 
     def _fill_dict(self, start: int) -> None:
         items = self._pop_from(start)
-        keys, record = items[::2], self._stack[-1]
+        keys, record = items[::2], self._top()
         if not all(type(key) is str or (type(key) is int and abs(key) < 2**64) for key in keys):
             _refuse_other_data()
         record.update(zip(keys, items[1::2], strict=True))

@@ -19,7 +19,7 @@ from torchkeel.gpu.settings import Settings
 from torchkeel.gpu.supply import TieBreak
 from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId
 
-UNBOUNDED = 1 << 62
+_UNBOUNDED = 1 << 62
 _UNKNOWN_TOTAL = 1 << 42  # so large that a fraction of it limits nothing
 
 
@@ -75,7 +75,7 @@ class Player:
         )
         self.allocator.streams_lag = True
         if setup.as_recorded and setup.settings.garbage_collection_threshold:
-            self.allocator.limit = UNBOUNDED  # blocks age only under a limit
+            self.allocator.limit = _UNBOUNDED  # blocks age only under a limit
         self.event: Event | None = None  # the latest one played
         self.served = self.matched = 0
         self._live: dict[int, Block] = {}  # by recorded address
@@ -198,16 +198,17 @@ class Player:
         except OutOfMemory:
             if event.action == "oom" and squeeze is not self._script.fatal:
                 # The program caught it. Where it reserved addresses in vain shows only later.
-                for segment in list(allocator.supply.segments):
-                    allocator.supply.drop_if_unmapped(segment)
+                for pool in (self._pools.small, self._pools.large):
+                    for hole in list(pool[event.stream].unmapped.values()):
+                        allocator.supply.drop_if_unmapped(hole.segment)
                 return
             if event.action == "oom" or not setup.as_recorded:
                 raise
             # The model has strayed from the recording, which did find room.
-            self._driver.capacity = UNBOUNDED
+            self._driver.capacity = _UNBOUNDED
             block = allocator.malloc(event.size, event.stream, event.frames, self._pools)
         finally:
-            self._driver.capacity = setup.capacity or UNBOUNDED
+            self._driver.capacity = setup.capacity or _UNBOUNDED
 
         if event.action == "alloc":
             self._live[event.address] = block
@@ -222,10 +223,12 @@ class _RecordedDriver(Driver):
 
     def __init__(self, script: Script, setup: Setup) -> None:
         # Invented addresses lie above those of any 48-bit address space.
-        super().__init__(setup.total or _UNKNOWN_TOTAL, setup.capacity or UNBOUNDED, base=1 << 56)
+        super().__init__(setup.total or _UNKNOWN_TOTAL, setup.capacity or _UNBOUNDED, base=1 << 56)
         self.offer: Event | None = None
         held = [] if setup.repack else script.start.held
-        self._ends = SortedDict((h.address, h.address + h.size) for h in held if not h.expandable)
+        self._ends = SortedDict(
+            (h.address, h.address + h.size) for h in held if not h.is_expandable
+        )
 
     def place(self, size: int, expandable: bool) -> int:
         offer, self.offer = self.offer, None

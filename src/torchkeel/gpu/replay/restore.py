@@ -20,19 +20,20 @@ def restore_layout(
     `ages` ranks segments by their address. Without a rank, the lower one counts as older.
     """
     holes: dict[Home, Block] = {}
+    ends = {held.home: held.address + held.size for held in start.held}  # the last of each
     runs = {}
     for held in sorted(
-        start.held, key=lambda held: 0 if held.expandable else ages.get(held.address, 0)
+        start.held, key=lambda held: 0 if held.is_expandable else ages.get(held.address, 0)
     ):
         pair = pools(held.home.pool_id)
         cache = (pair.small if held.home.small else pair.large)[held.home.stream]
-        if not held.expandable:
+        if not held.is_expandable:
             run = allocator.supply.add_segment(cache, held.address, held.size, held.frames)
         else:
             if held.home not in holes:
                 page = sizing.page_size(held.home.small, allocator.settings)
                 base = start.bases[held.home]
-                reach = max(h.address + h.size for h in start.held if h.home == held.home) - base
+                reach = ends[held.home] - base
                 holes[held.home] = allocator.supply.add_expandable(cache, base, reach + 1, page)
             run = allocator.supply.map(holes[held.home], held.address, held.size, held.frames)
         runs[held.address] = run

@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from sortedcontainers import SortedDict, SortedList
+from sortedcontainers import SortedList
 
 from torchkeel.gpu import sizing
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId, Segment, Stack
+from torchkeel.snapshots.model import (
+    ACQUIRES,
+    COMPLETES,
+    DEFAULT_POOL,
+    FREES,
+    PAGE_ACTIONS,
+    SEGMENT_ACTIONS,
+    Event,
+    PoolId,
+    Segment,
+    Stack,
+)
+from torchkeel.snapshots.ranges import Ranges
 from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
-
-ACQUIRES = frozenset({"segment_alloc", "segment_map"})
-RELEASES = frozenset({"segment_free", "segment_unmap"})
-COMPLETES = frozenset({"free_completed", "free"})
-SEGMENT_ACTIONS = ACQUIRES | RELEASES
-FREES = COMPLETES | {"free_requested"}
 
 # Each expandable segment spans more than a whole device, so runs this close belong to the same one.
 _NEARBY = 1 << 30
@@ -51,7 +57,7 @@ class Held(NamedTuple):
     address: int
     size: int
     home: Home
-    expandable: bool
+    is_expandable: bool
     frames: Stack = ()
 
 
@@ -68,12 +74,13 @@ class Start:
 
 def rewind(trace: Sequence[Event], final: Sequence[Segment], settings: Settings) -> Start:
     changes = _segment_changes(trace, final, settings)
-    ranges: SortedDict[int, Held] = SortedDict()
+    ranges: Ranges[Held] = Ranges()
     for acquired, held in [*((False, _held(segment)) for segment in final), *reversed(changes)]:
-        _cut_out(ranges, held.address, held.address + held.size)
-        if not acquired and held.size:
-            ranges[held.address] = held
-    start = Start(_join_runs(list(ranges.values())), _inherited(trace, final, settings), {})
+        if acquired:
+            ranges.cut_out(held.address, held.size)
+        else:
+            ranges.put(held)
+    start = Start(_join_runs(ranges.in_order()), _inherited(trace, final, settings), {})
     if start.blocks:
         _settle_sizes(start, trace, settings)
     start.bases = _bases(start, changes)
@@ -117,7 +124,7 @@ def _segment_changes(
         else:
             small = small_maps.get(index, event.size == sizing.SMALL_SEGMENT)
         home = Home(event.pool_id or DEFAULT_POOL, event.stream, small)
-        held = Held(event.address, event.size, home, event.action.endswith("map"))
+        held = Held(event.address, event.size, home, event.action in PAGE_ACTIONS)
         changes.append((event.action in ACQUIRES, held))
     return changes
 
@@ -134,29 +141,12 @@ def _is_small_run(event: Event, near: dict[int, bool], page: int) -> bool:
     return any(small and abs(event.address - at) < _NEARBY for at, small in near.items())
 
 
-def _cut_out(ranges: "SortedDict[int, Held]", start: int, end: int) -> None:
-    while (address := _key_before(ranges, end)) is not None:
-        held = ranges[address]
-        held_end = address + held.size
-        if held_end <= start:
-            return
-        del ranges[address]
-        if held.expandable and address < start:
-            ranges[address] = held._replace(size=start - address)
-        if held.expandable and held_end > end:
-            ranges[end] = held._replace(address=end, size=held_end - end)
-
-
-def _key_before(keys: "SortedDict[int, Held] | SortedList[int]", address: int) -> int | None:
-    return next(keys.irange(maximum=address - 1, reverse=True), None)
-
-
 def _join_runs(ranges: list[Held]) -> list[Held]:
     joined: list[Held] = []
     for held in ranges:
         last = joined[-1] if joined else None
         touches = last and last.address + last.size == held.address and last.home == held.home
-        if last and touches and last.expandable and held.expandable:
+        if last and touches and last.is_expandable and held.is_expandable:
             joined[-1] = last._replace(size=last.size + held.size)
         else:
             joined.append(held)
@@ -215,7 +205,7 @@ def _settle_sizes(start: Start, trace: Sequence[Event], settings: Settings) -> N
         if held is None or not held.address <= block.address < held.address + held.size:
             continue
         block.pool_id = held.home.pool_id
-        if block.survives or held.home.small or held.expandable:
+        if block.survives or held.home.small or held.is_expandable:
             continue
         end = min(end, held.address + held.size, neighbours.get(block.address, end))
         room, never_split = end - block.address, block.size >= settings.max_split_size
@@ -239,7 +229,7 @@ def _first_neighbours(start: Start, trace: Sequence[Event]) -> tuple[dict[int, i
             addresses.remove(alive.pop(address).address)
         elif event.action == "alloc" and (address, event.size) not in checked:
             checked.add((address, event.size))  # blocks only die, so a repeat tells nothing new
-            while (below := _key_before(addresses, address + event.size)) is not None:
+            while (below := _last_before(addresses, address + event.size)) is not None:
                 if below + alive[below].size <= address:
                     neighbours[below] = min(address, neighbours.get(below, address))
                     break
@@ -248,12 +238,16 @@ def _first_neighbours(start: Start, trace: Sequence[Event]) -> tuple[dict[int, i
     return neighbours, latecomers
 
 
+def _last_before(addresses: "SortedList[int]", end: int) -> int | None:
+    return next(addresses.irange(maximum=end - 1, reverse=True), None)
+
+
 def _bases(start: Start, changes: list[tuple[bool, Held]]) -> dict[Home, int]:
     """The lowest address that each expandable segment maps, before it is wholly unmapped."""
-    bases = {held.home: held.address for held in reversed(start.held) if held.expandable}
+    bases = {held.home: held.address for held in reversed(start.held) if held.is_expandable}
     mapped = dict.fromkeys(bases, 0)
     for acquired, held in [*((True, held) for held in start.held), *changes]:
-        if held.expandable and held.home in mapped:
+        if held.is_expandable and held.home in mapped:
             bases[held.home] = min(held.address, bases[held.home])
             mapped[held.home] += held.size if acquired else -held.size
             if mapped[held.home] <= 0:

@@ -6,10 +6,17 @@ from operator import attrgetter
 
 from torchkeel.base.errors import InputError, UsageError
 from torchkeel.gpu.allocator import Backend
-from torchkeel.gpu.replay.rewind import SEGMENT_ACTIONS, Start, by_address, rewind
+from torchkeel.gpu.replay.rewind import Start, by_address, rewind
 from torchkeel.gpu.replay.steps import PoolFinder, Squeeze, Step, StepReader
 from torchkeel.gpu.settings import Settings
-from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId, Snapshot
+from torchkeel.snapshots.model import (
+    DEFAULT_POOL,
+    PAGE_ACTIONS,
+    SEGMENT_ACTIONS,
+    Event,
+    PoolId,
+    Snapshot,
+)
 
 
 @dataclasses.dataclass
@@ -70,7 +77,7 @@ def _recorded_settings(snapshot: Snapshot, device: int) -> Settings:
     recorded = dict(snapshot.settings)
     kinds = {segment.is_expandable for segment in snapshot.segments_of(device)}
     actions = map(attrgetter("action"), snapshot.trace_of(device))
-    if True in kinds or not {"segment_map", "segment_unmap"}.isdisjoint(actions):
+    if True in kinds or not PAGE_ACTIONS.isdisjoint(actions):
         recorded["expandable_segments"] = True
     elif kinds:
         recorded["expandable_segments"] = False

@@ -18,6 +18,7 @@ from torchkeel.gpu.replay.what_if import (
     with_fair_comparison,
 )
 from torchkeel.gpu.settings import Settings
+from torchkeel.snapshots.fields import WORD
 from torchkeel.snapshots.loading import collector_paused
 from torchkeel.snapshots.model import Event, Recording, Snapshot
 from torchkeel.snapshots.parsing import from_dict
@@ -39,6 +40,8 @@ class Replay:
             player = Player(replay.script, replay.outcome.setup)
             player.play(events=traces[replay.script.device])
             segments += player.allocator.segments()
+        if any(event.address + event.size > WORD for trace in traces for event in trace):
+            raise InputError("the snapshot is malformed: its blocks don't fit in 64-bit addresses")
         card, outcome = devices[0].card, devices[0].outcome
         setup = outcome.setup
         recorded = self.source.recording or Recording(setup.backend)

@@ -9,9 +9,17 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torchkeel.gpu import sizing
-from torchkeel.gpu.replay.rewind import ACQUIRES, COMPLETES, RELEASES, SEGMENT_ACTIONS
 from torchkeel.gpu.settings import UNLIMITED, Settings
-from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId, Stack
+from torchkeel.snapshots.model import (
+    ACQUIRES,
+    COMPLETES,
+    DEFAULT_POOL,
+    RELEASES,
+    SEGMENT_ACTIONS,
+    Event,
+    PoolId,
+    Stack,
+)
 from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 PoolFinder = Callable[[int, Event], PoolId]

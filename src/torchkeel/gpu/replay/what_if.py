@@ -57,7 +57,7 @@ class DeviceReplay:
 
 
 def as_recorded(script: Script, recorded: Outcome) -> DeviceReplay:
-    card = recorded_card(script)
+    card = _recorded_card(script)
     # A plan can be let run past its card's memory.
     overran = card and card.exact and recorded.peak_reserved > card.capacity
     if script.fatal or recorded.failure or overran:
@@ -70,7 +70,7 @@ def as_recorded(script: Script, recorded: Outcome) -> DeviceReplay:
 def what_if(
     script: Script, recorded: Outcome, settings: Settings, card: Card | None
 ) -> DeviceReplay:
-    card = card or recorded_card(script)
+    card = card or _recorded_card(script)
     setup = _setup(script, recorded.setup, settings, card)
     outcome = Player(script, setup).play()
     doubt = _doubt(script, outcome, card)
@@ -92,7 +92,7 @@ def with_fair_comparison(replay: DeviceReplay) -> DeviceReplay:
     return dataclasses.replace(replay, repacked=repacked)
 
 
-def recorded_card(script: Script) -> Card | None:
+def _recorded_card(script: Script) -> Card | None:
     """The memory that the recorded program had, if it ever ran full or torchkeel recorded it."""
     if not script.on_gpu:
         return None
