@@ -1,12 +1,14 @@
 """Every private name of PyTorch that symmetric memory uses."""
 
 import operator
+import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torchkeel.base.errors import UnsupportedError, UsageError
+from torchkeel.base.import_hook import when_imported
 
 if not dist.is_available():
     raise UnsupportedError("symmetric memory needs a PyTorch that was built with torch.distributed")
@@ -66,3 +68,25 @@ def arguments_of(qualname: str) -> list[tuple[str, Any, bool]]:
         (each.name, each.default_value, each.alias_info is not None and each.alias_info.is_write)
         for each in schema.arguments
     ]
+
+
+def keep_order_under_inductor(op: Any) -> None:
+    """Inductor means to chain the calls that have an effect. PyTorch 2.13 and 2.14 file each link
+    under a buffer's name and look for it under an operation's, so fusion can swap two calls.
+    """
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        from torch._inductor.lowering import fallback_handler
+        from torch._inductor.virtualized import V
+
+        graph: Any = V.graph
+        first = len(graph.operations)
+        result = fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        if hasattr(graph, "additional_star_deps"):
+            for node in graph.operations[first:]:
+                links = graph.additional_star_deps[node.get_operation_name()]
+                links.update(previous.get_name() for previous in graph.effectful_ops.values())
+        return result
+
+    name = "torch._inductor.lowering"
+    when_imported(name, lambda: sys.modules[name].lowerings.setdefault(op, lower))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from torchkeel.base.errors import UnsupportedError, UsageError
 from torchkeel.ops import Effect, registry
-from torchkeel.symmetric_memory import reduction
+from torchkeel.symmetric_memory import _torch, reduction
 from torchkeel.symmetric_memory.peers import Group, resolve
 from torchkeel.symmetric_memory.tensors import describe
 
@@ -60,7 +60,7 @@ def into_new(input: torch.Tensor, reduce_op: str, group: str) -> torch.Tensor:
 
 
 def into(input: torch.Tensor, reduce_op: str, group: str, out: torch.Tensor) -> torch.Tensor:
-    if (out.shape, out.dtype) != (input.shape, input.dtype):
+    if out is not input and (out.shape, out.dtype) != (input.shape, input.dtype):
         raise UsageError(f"the result is {describe(input)}, and doesn't go in {describe(out)}")
     reduction.all_reduce(_IN_PLACE, input, reduce_op, group, out)
     torch.autograd.graph.increment_version(out)
@@ -98,5 +98,6 @@ torch.library.register_autograd(
 )
 _FUNCTIONAL.fake_impl.register(_fake)
 _FUNCTIONAL.effect.register(Effect.ORDERED)
+_torch.keep_order_under_inductor(torch.ops.torchkeel.all_reduce.default)
 _FUNCTIONAL.symm_mem_args.register(["input"])
 _IN_PLACE.symm_mem_args.register(["input"])

@@ -40,6 +40,8 @@ def staged(operator: object) -> Callable[[Kernel], Kernel]:
             names = [name for name, _, _ in schema()]
             given = dict(zip(names, args, strict=False)) | kwargs
             peers = _peers_in(entry, {name: default for name, default, _ in schema()} | given)
+            if not peers.local:  # the kernel has a way of its own, or its rendezvous will explain
+                return kernel(*args, **kwargs)
             peers.require_usable()
             with peers.lock:  # the copies are this call's until it ends
                 copies = _copy_in(entry, given, peers)
@@ -70,8 +72,6 @@ def _peers_in(entry: OperatorEntry, arguments: dict[str, Any]) -> Peers:
 
 
 def _copy_in(entry: OperatorEntry, given: dict[str, Any], peers: Peers) -> dict[str, torch.Tensor]:
-    if not peers.local:
-        return {}  # the kernel has a way of its own, or its rendezvous will explain
     tensors = {n: given[n] for n in entry.symm_mem_args.get() or () if given.get(n) is not None}
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
