@@ -12,7 +12,7 @@
 namespace torchkeel::termination {
 namespace {
 
-pid_t owner = 0;
+std::atomic<pid_t> owner = 0;
 sem_t arrival;
 timer_t deadline;
 itimerspec grace{};
@@ -66,6 +66,7 @@ void wait() {
 }
 
 void resume() {
+  owner = 0;  // a handler that chains to ours must not wake a thread while Python shuts down
   if (current_action().sa_sigaction == on_sigterm) signal(SIGTERM, SIG_DFL);
   if (arrived) terminate();
 }

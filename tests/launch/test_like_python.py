@@ -104,6 +104,7 @@ def test_installing_the_package_changes_no_other_process():
         (["--memory-fraction", "nan", "x.py"], 2, "'nan' is not a fraction"),
         (["--memory-fraction", "0", "x.py"], 2, "'0' is not a fraction"),
         (["--max-memory", "1G", "--memory-fraction", "0.5", "x.py"], 2, "not allowed with"),
+        (["--divide-among-ranks", "x.py"], 2, "needs --max-memory or --memory-fraction"),
         (["--idle-seconds", "soon", "x.py"], 2, "not a delay"),
         (["--allocator", "lib.so", "x.py"], 2, "not LIB:ALLOC:FREE"),
         (["--allocator", "./lib.so:a:b", "x.py"], 1, "No such file"),

@@ -149,24 +149,19 @@ def test_children_get_the_heap_and_the_limit_and_one_summary_covers_them(folder,
     assert result.stderr.count("peak allocated") == 3
 
 
-def test_torchrun_gives_each_rank_its_files(folder, script):
-    program = script("mebibytes(8 + 8 * int(os.environ['RANK']))")
-    launcher = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2]
-    result = torchkeel("run", *OUTPUTS, "--", sys.executable, *launcher, program)
-    assert result.returncode == 0, result.stderr
-    assert "torchkeel: rank 1: peak allocated 16.0 MiB" in result.stderr
-    assert [device["rank"] for device in results(folder)] == [0, 1]
-    assert_all_outputs(folder, 8 * MiB)
-    assert load(folder / "out.rank1.pickle").recording.rank == 1
-
-
-def test_the_pythons_of_a_shell_script_share_the_result(folder, script):
+def test_the_pythons_of_a_shell_script_share_the_result_and_write_each_snapshot_once(
+    folder, script
+):
     program = script("mebibytes(int(sys.argv[1]))")
-    shell = f'"$0" {program} 16; "$0" {program} 8; "$0" -c pass; exit 3'
-    result = torchkeel("run", "--json", "out.json", "--", "sh", "-c", shell, sys.executable)
+    shell = f'"$0" {program} 8; ln out.pickle first; "$0" {program} 16; "$0" -c pass; exit 3'
+    result = torchkeel("run", *OUTPUTS, "--", "sh", "-c", shell, sys.executable)
     assert result.returncode == 3
     assert [device["peak_allocated_bytes"] // MiB for device in results(folder)] == [16, 8]
     assert result.stderr.count("wrote") == 2
+    assert_all_outputs(folder, 16 * MiB)
+    smaller = results(folder)[1]["pid"]
+    assert (folder / f"out.pid{smaller}.pickle").samefile(folder / "first")
+    assert f"cpu, process {smaller}" in (folder / "out.html").read_text()
 
 
 def test_the_spool_skips_a_torn_record_and_never_opens_another_file():
@@ -176,8 +171,10 @@ def test_the_spool_skips_a_torn_record_and_never_opens_another_file():
     with open(address[0], "ab") as file:
         file.write(b"torn by SIGKILL")
     with open_spool(address) as spool:
-        spool.append({"second": 2})
-        assert spool.records() == [{"first": 1}, {"second": 2}]
+        spool.append({}, large=b"attached")
+        spool.append({"third": 3})
+        first, second, third = spool.records()
+        assert (first, second["large"](), third) == ({"first": 1}, b"attached", {"third": 3})
     with open_spool([__file__, *address[1:]]) as spool:
         assert spool is None
 

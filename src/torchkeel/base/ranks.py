@@ -1,7 +1,28 @@
+"""This process's place in a distributed job, from the variables that torchrun and the like set."""
+
 import os
 
 
 def own_rank() -> int | None:
-    """This process's rank, if torchrun or the like gave it one."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else None
+    return _number("RANK")
+
+
+def own_node() -> int | None:
+    return _number("GROUP_RANK")
+
+
+def node_count() -> int | None:
+    return _number("GROUP_WORLD_SIZE")
+
+
+def local_rank_count() -> int | None:
+    return _number("LOCAL_WORLD_SIZE") or None
+
+
+def restart_count() -> int | None:
+    return _number("TORCHELASTIC_RESTART_COUNT")
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 10 else None

@@ -17,7 +17,8 @@ parse = options.parse_with_program
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (script.py | -m module | -- command) [arguments]"
-    limit = parser.add_argument_group("limits, for each process").add_mutually_exclusive_group()
+    limits = parser.add_argument_group("limits, for each process")
+    limit = limits.add_mutually_exclusive_group()
     limit.add_argument(
         "--max-memory",
         metavar="SIZE|auto",
@@ -30,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="F",
         type=options.typed(settings.parse_fraction),
         help="the same, as a share of the container's or host's memory",
+    )
+    limits.add_argument(
+        "--divide-among-ranks",
+        action="store_true",
+        help="make either a budget for the machine, of which each local rank gets an equal part",
     )
     heap = parser.add_argument_group("the heap")
     heap.add_argument(
@@ -63,13 +69,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> ExitCode:
     require_heap()
     from torchkeel.launch.program import become, command_for, environment_for  # needs Linux
+    from torchkeel.launch.shared_folder import fingerprint
 
     options.check_outputs(arguments, *arguments.program[:1])
     command = command_for(arguments.program)
     _export_settings(arguments)
     os.environ[VIRTUAL_GPU] = _prepare_virtual_gpu(arguments.virtual_gpu)
-    job = {"quiet": arguments.quiet, "max_entries": arguments.max_entries}
-    become(command, environment_for(job | options.absolute_outputs(arguments), _RUNTIME))
+    outputs = options.absolute_outputs(arguments)
+    job = {
+        "quiet": arguments.quiet,
+        "max_entries": arguments.max_entries,
+        "divide_among_ranks": arguments.divide_among_ranks,
+        "fingerprints": {path: fingerprint(path) for path in outputs.values()},
+    }
+    become(command, environment_for(job | outputs, _RUNTIME))
 
 
 def _prepare_virtual_gpu(name: str | None) -> str:
@@ -95,7 +108,10 @@ def _export_settings(arguments: argparse.Namespace) -> None:
     if arguments.cache_allocator:
         os.environ[settings.CACHE_ALLOCATOR] = "1"
 
-    if allocator := settings.Settings().allocator:
+    chosen = settings.Settings()
+    if arguments.divide_among_ranks and not (chosen.max_memory or chosen.memory_fraction):
+        raise UsageError("--divide-among-ranks needs --max-memory or --memory-fraction")
+    if allocator := chosen.allocator:
         from torchkeel.cpu import plugins
 
         library, *functions = allocator

@@ -2,6 +2,8 @@
 
 import os
 
+from torchkeel.base.ranks import own_rank
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -12,6 +14,7 @@ PID = "TORCHKEEL_PID"  # of the process that the launcher became
 LEADER = "TORCHKEEL_LEADER"  # the process id of the outermost Python above this one
 VIRTUAL_GPU = "TORCHKEEL_VIRTUAL_GPU"  # apart from the options, since it is needed at start-up
 OPTIONS = "TORCHKEEL_OPTIONS"
+RANK_TAKEN = "TORCHKEEL_RANK_TAKEN"  # the process id and the rank of the nearest rank above
 
 
 class Job:
@@ -26,14 +29,32 @@ class Job:
         # A leader reports for all of the job's processes. Under a shell script there are several.
         self.is_leader = self.leader == self.pid
         self.virtual_gpu = os.environ.get(VIRTUAL_GPU)
-        self._options = os.environ.get(OPTIONS, "{}")
+        self._rank_owner, _, self._taken_rank = os.environ.get(RANK_TAKEN, "").partition(" ")
+        self._options_text = os.environ.get(OPTIONS, "{}")
+        self._options: dict[str, Any] | None = None
 
     @property
     def options(self) -> "dict[str, Any]":
-        import json  # only once the program has imported torch, or has ended
+        if self._options is None:
+            import json  # only once the program has imported torch, or has ended
 
-        return dict(json.loads(self._options))
+            self._options = dict(json.loads(self._options_text))
+        return self._options
 
     @property
     def records(self) -> bool:
         return bool(self.options.keys() & {"record", "html"})
+
+    @property
+    def is_rank(self) -> bool:
+        """A rank's children inherit its variables, but are no ranks."""
+        is_inherited = _rank() == self._taken_rank and self._rank_owner != str(self.pid)
+        return own_rank() is not None and not is_inherited
+
+    def take_rank(self) -> None:
+        os.environ[RANK_TAKEN] = f"{self.pid} {_rank()}"
+
+
+def _rank() -> str:
+    # A cluster may give torchrun itself a RANK, but no LOCAL_RANK.
+    return f"{own_rank()} {os.environ.get('LOCAL_RANK')}"

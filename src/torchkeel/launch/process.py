@@ -23,6 +23,7 @@ def start() -> None:
         virtual.activate(job.virtual_gpu, compute_values=True, record=job.records)
     # The first to be registered are the last to run.
     atexit.register(_remember_interrupt)
+    atexit.register(_wait_for_gloo)
     atexit.register(run.finish)
     when_imported("torch", run.install)
 
@@ -37,6 +38,14 @@ def _remember_interrupt() -> None:
             exec("raise KeyboardInterrupt")
         except KeyboardInterrupt:
             return
+
+
+def _wait_for_gloo() -> None:
+    """Stock PyTorch may abort if a collective was the last thing that the program did."""
+    if "torch" in sys.modules:
+        from torchkeel.base.shutdown import wait_for_idle_threads
+
+        wait_for_idle_threads("pt_gloo_runloop")
 
 
 class _Run:
@@ -60,13 +69,24 @@ class _Run:
             tell(str(error))
             self._finished = True
             raise SystemExit(1) from None
+        options = self._job.options
+        if options.get("divide_among_ranks"):
+            from torchkeel.launch.budget import take_share
+
+            take_share()
         if self._job.pid != os.getpid():  # forked before torch was imported
             return
         self._scope = native.open_scope()
-        options = self._job.options
         if self._job.records:
             recording.start(options.get("max_entries") or recording.DEFAULT_MAX_ENTRIES)
-        has_outputs = self._job.records or options.get("json")
+        if self._job.is_rank:
+            from torchkeel.launch.results import announce_rank
+
+            self._job.take_rank()
+            announce_rank(self._job)
+        # When one rank fails, torchrun terminates the others, which belong in the summary too.
+        is_in_summary = self._job.is_rank and not options.get("quiet")
+        has_outputs = self._job.records or options.get("json") or is_in_summary
         if has_outputs and native.postpone_termination(_GRACE_SECONDS):
             _thread.start_new_thread(self._finish_on_sigterm, ())
 

@@ -48,6 +48,7 @@ def environment_for(options: Mapping[str, object], runtime: str) -> dict[str, st
         job.RUNTIME: runtime,
         job.PID: str(os.getpid()),
         job.LEADER: "",
+        job.RANK_TAKEN: "",
         job.OPTIONS: json.dumps({"spool": create_spool(), **options}),
     }
 

@@ -1,55 +1,130 @@
-"""At a process's end: leaves its result in the spool, and if it leads, reports the whole job's."""
+"""Each process leaves its result in the spool, and one that leads reports the whole job's."""
 
-import os
+import marshal
+import pickle
 import sys
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from torchkeel.base.errors import TorchkeelError
-from torchkeel.base.files import STDOUT, write_json
+from torchkeel.base.ranks import local_rank_count, node_count, own_node, own_rank, restart_count
 from torchkeel.base.text import tell
+from torchkeel.launch import shared_folder
 from torchkeel.launch.job import Job
 from torchkeel.launch.spool import open_spool
 from torchkeel.launch.usage import measure_usage, virtual_gpu_usages
-from torchkeel.report.run_summary import summary_lines
 
-Record = dict[str, Any]  # of a process: "usage", "virtual_gpus", and perhaps "snapshot"
+if TYPE_CHECKING:
+    from torchkeel.report.html import Section
+    from torchkeel.snapshots.model import Snapshot
+
+Record = dict[str, Any]  # some attributes of a `roster.Process`
+
+
+def announce_rank(job: Job) -> None:
+    """Lets the leader notice a rank that is killed, and other nodes notice rank 0's files."""
+    if not job.is_leader:
+        _leave(job, _identity(job) | {"is_announced": True, "restarts": restart_count()})
+    if own_rank() == 0 and (job.is_leader or node_count() != 1):
+        for path in filter(shared_folder.is_file, job.options.get("fingerprints", ())):
+            shared_folder.reserve(path)
 
 
 def report(job: Job, scope: int | None) -> None:
-    options = job.options
     own = [] if scope is None else [_own_record(job, scope)]
+    if own and not job.is_launched:
+        _leave_result(job, own[0])
+    if job.is_leader:
+        try:
+            _lead(job, own)
+        except OSError as error:
+            tell(f"the results of this job are lost: {error.strerror}")
+
+
+def _lead(job: Job, own: list[Record]) -> None:
+    from torchkeel.launch.outputs import publish
+    from torchkeel.launch.roster import assemble
+
+    with open_spool(job.options.get("spool")) as spool:
+        records = [_decoded(record) for record in spool.records()] if spool else []
+        # Under a shell script, a leader that has nothing to add stays silent.
+        if not (job.is_launched or own or any(r.get("leader") == job.pid for r in records)):
+            return
+        known = dict(job.options.get("fingerprints", {}))
+        for record in records:
+            known |= record.get("fingerprints", {})
+        processes = assemble([record for record in records if "key" in record] + own)
+        written = publish(processes, job, known)
+        if spool and not job.is_launched:  # for the script's later Pythons
+            spool.append({"fingerprints": {p: shared_folder.fingerprint(p) for p in written}})
+            for process in processes:
+                if process.snapshot_path:
+                    spool.append({"key": process.key, "snapshot_path": process.snapshot_path})
+
+
+def _identity(job: Job) -> Record:
+    return {
+        "key": f"{job.pid} {_start_time()}",  # in a long job, process ids come round again
+        "pid": job.pid,
+        "leader": job.leader,
+        "local_ranks": local_rank_count(),
+        **({"rank": own_rank(), "node": own_node()} if job.is_rank else {}),
+    }
+
+
+def _start_time() -> int:
     try:
-        with open_spool(options.get("spool")) as spool:
-            # Under a shell script, a leader that has nothing to add stays silent.
-            earlier = spool.records() if spool and job.is_leader else []
-            is_news = own or any(record["leader"] == job.pid for record in earlier)
-            if spool and not job.is_launched:
-                for record in own:
-                    spool.append(record | {"leader": job.leader})
-            if job.is_launched or (job.is_leader and is_news):
-                _publish(_in_order(own + earlier), job)
-    except OSError as error:
-        tell(f"the result of process {job.pid} is lost: {error.strerror}")
+        return int(Path("/proc/self/stat").read_bytes().rpartition(b") ")[2].split()[19])
+    except OSError:
+        return 0
 
 
 def _own_record(job: Job, scope: int) -> Record:
     gpus = virtual_gpu_usages() if job.virtual_gpu else []
-    record: Record = {"usage": measure_usage(scope), "virtual_gpus": gpus}
+    usage = measure_usage(scope)
+    record = _identity(job) | {"usage": usage, "virtual_gpus": gpus}
     if job.records and not _is_data_loader_worker():
-        record["snapshot"] = _virtual_gpu_snapshot() if gpus else _heap_snapshot()
+        snapshot = _virtual_gpu_snapshot() if gpus else _heap_snapshot()
+        record["is_recorded"] = True
+        record["snapshot"] = lambda: snapshot
+        record["sections"] = cache(partial(_sections, snapshot, usage["program"]))
     return record
 
 
-def _heap_snapshot() -> dict[str, Any]:
+def _leave_result(job: Job, record: Record) -> None:
+    """The cheapest first, since a process that is being terminated has little time."""
+    _leave(job, {name: value for name, value in record.items() if not callable(value)})
+    key = {"key": record["key"]}
+    if "snapshot" in record and job.options.get("record") and not job.is_leader:
+        _leave(job, key, snapshot=marshal.dumps(_as_dict(record["snapshot"]())))
+    if "sections" in record and job.options.get("html"):
+        _leave(job, key, sections=pickle.dumps(record["sections"]()))
+
+
+def _leave(job: Job, record: Record, **attachments: bytes) -> None:
+    try:
+        with open_spool(job.options.get("spool")) as spool:
+            if spool:
+                spool.append(record, **attachments)
+    except OSError as error:
+        tell(f"the result of process {job.pid} is lost: {error.strerror}")
+
+
+def _decoded(record: Record) -> Record:
+    def decode(name: str, loads: Callable[[bytes], Any]) -> Record:
+        return {name: lambda: loads(record[name]())} if name in record else {}
+
+    return record | decode("snapshot", marshal.loads) | decode("sections", pickle.loads)
+
+
+def _heap_snapshot() -> "Snapshot":
     from torchkeel.cpu.native import native
     from torchkeel.cpu.snapshots import take_snapshot
-    from torchkeel.snapshots.writing import to_dict
 
     snapshot = take_snapshot()
     native.empty_caches()  # makes room for what follows, in a job that is short of it
-    return to_dict(snapshot)
+    return snapshot
 
 
 def _virtual_gpu_snapshot() -> dict[str, Any]:
@@ -59,76 +134,23 @@ def _virtual_gpu_snapshot() -> dict[str, Any]:
     return gpu.snapshot() if gpu else {}
 
 
-def _is_data_loader_worker() -> bool:
-    return sys.modules["torch"].utils.data.get_worker_info() is not None
+def _as_dict(snapshot: "Snapshot | dict[str, Any]") -> dict[str, Any]:
+    from torchkeel.snapshots.writing import to_dict
+
+    return snapshot if isinstance(snapshot, dict) else to_dict(snapshot)
 
 
-def _in_order(records: list[Record]) -> list[Record]:
-    """Ranks in order, then the others from the largest down. A bare launcher is left out."""
-
-    def place(record: Record) -> tuple[bool, int, int]:
-        usage = record["usage"]
-        return usage["rank"] is None, usage["rank"] or 0, -usage["peak_allocated_bytes"]
-
-    busy = [r for r in records if r["usage"]["peak_allocated_bytes"] or r["virtual_gpus"]]
-    return sorted(busy or records[:1], key=place)
-
-
-def _publish(records: list[Record], job: Job) -> None:
-    options = job.options
-    usages = [record["usage"] for record in records]
-    gpus = [gpu for record in records for gpu in record["virtual_gpus"]]
-    recorded = [record for record in records if "snapshot" in record]
-    written = []
-    if options.get("json"):
-        devices = gpus + usages or [measure_usage(None)]
-        written += _write(options["json"], lambda path: write_json(path, {"devices": devices}))
-    if recorded and options.get("record"):
-        written += _write_snapshots(recorded, options["record"])
-    if recorded and options.get("html"):
-        written += _write(options["html"], lambda path: _write_html(recorded, path))
-    if not recorded and job.records:
-        tell("nothing was recorded, since no process used the heap")
-    if not options.get("quiet"):
-        tell(*summary_lines(usages, gpus, [path for path in written if path != STDOUT]))
-
-
-def _write_snapshots(records: list[Record], path: str) -> list[str]:
-    """The first process gets the name that was asked for; the others, that name with a label."""
-    from torchkeel.snapshots.writing import save
-
-    stem, suffix = os.path.splitext(path)
-    names: dict[str, Record] = {path: records[0]}
-    for record in records[1:] if path != STDOUT else ():
-        usage = record["usage"]
-        name = f"{stem}.rank{usage['rank']}{suffix}"
-        if usage["rank"] in (None, records[0]["usage"]["rank"]) or name in names:
-            name = f"{stem}.pid{usage['pid']}{suffix}"
-        names[name] = record
-    return [
-        written
-        for name, record in names.items()
-        for written in _write(name, partial(save, record["snapshot"]))
-    ]
-
-
-def _write_html(records: list[Record], path: str) -> None:
-    from torchkeel.report.html import write_html
+def _sections(snapshot: "Snapshot | dict[str, Any]", program: str) -> "list[Section]":
+    from torchkeel.analysis.devices import analyse
+    from torchkeel.report.html import sections_of
+    from torchkeel.snapshots.loading import collector_paused
     from torchkeel.snapshots.parsing import from_dict
 
-    snapshots = [from_dict(record["snapshot"]) for record in records]
-    for snapshot, record in zip(snapshots, records, strict=True):
-        snapshot.source = record["usage"]["program"]
-    write_html(snapshots, path)
+    with collector_paused():
+        parsed = from_dict(snapshot) if isinstance(snapshot, dict) else snapshot
+        parsed.source = program
+        return sections_of(analyse(parsed))
 
 
-def _write(path: str, write: Callable[[str], None]) -> list[str]:
-    """One output that fails costs neither the others nor the program's exit status."""
-    try:
-        write(path)
-    except TorchkeelError as error:
-        tell(str(error))
-        return []
-    except BrokenPipeError:
-        return []
-    return [path]
+def _is_data_loader_worker() -> bool:
+    return sys.modules["torch"].utils.data.get_worker_info() is not None

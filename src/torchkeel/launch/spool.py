@@ -12,6 +12,7 @@ import fcntl
 import marshal
 import os
 from collections.abc import Iterator
+from functools import partial
 
 TYPE_CHECKING = False  # the launcher imports this, and typing is slow
 if TYPE_CHECKING:
@@ -38,21 +39,32 @@ class Spool:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
-    def append(self, record: dict[str, Any]) -> None:
+    def append(self, record: dict[str, Any], **attachments: bytes) -> None:
+        """Attachments may be large, so they are read only by those who ask for them."""
         self._file.seek(_HEADER + self._length())
-        self._file.write(marshal.dumps(record))
+        sizes = {name: len(data) for name, data in attachments.items()}
+        self._file.writelines([marshal.dumps((record, sizes)), *attachments.values()])
         length = self._file.tell() - _HEADER
         self._file.seek(0)
         self._file.write(length.to_bytes(_HEADER, "little"))
         self._file.flush()
 
     def records(self) -> list[dict[str, Any]]:
+        """An attachment appears as a function that reads it, while the spool is open."""
         end = _HEADER + self._length()
         found = []
         self._file.seek(_HEADER)
         while self._file.tell() < end:
-            found.append(marshal.load(self._file))
+            record, sizes = marshal.load(self._file)
+            for name, size in sizes.items():
+                record[name] = partial(self._read, self._file.tell(), size)
+                self._file.seek(size, os.SEEK_CUR)
+            found.append(record)
         return found
+
+    def _read(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(size)
 
     def _length(self) -> int:
         self._file.seek(0)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torchkeel.base.ranks import own_rank
+from torchkeel.base.ranks import own_node, own_rank
 from torchkeel.cpu import limits
 from torchkeel.cpu.native import native
 from torchkeel.hardware.host_memory import read_counter
@@ -20,6 +20,8 @@ def measure_usage(scope: int | None) -> dict[str, Any]:
         "device": "cpu",
         "pid": os.getpid(),
         "rank": own_rank(),
+        "node": own_node(),
+        "attempt": None,  # of a rank; only the process that reports can count them
         "program": os.path.basename(sys.argv[0]) if sys.argv else "",
         "peak_allocated_bytes": peak_allocated,
         "peak_reserved_bytes": peak_reserved,

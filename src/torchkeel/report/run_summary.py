@@ -1,54 +1,102 @@
 """The lines that `run` prints when the program ends."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from torchkeel.base.sizes import format_size
 
 Usage = Mapping[str, Any]  # an item of `devices` in the JSON
 
-_MAX_PROCESSES = 8
+_MAX_ROWS = 16
 _OUTSIDE = "mapped weights, libraries, NumPy, Python"
 
 
-def summary_lines(
-    usages: Sequence[Usage], virtual_gpus: Sequence[Usage], files: Sequence[str]
-) -> list[str]:
-    if not usages:
+class Row(NamedTuple):
+    name: str
+    usage: Usage | None  # None if the process never reported
+    virtual_gpus: Sequence[Usage] = ()
+    is_rank: bool = False  # of the last attempt
+
+
+def summary_lines(rows: Sequence[Row], files: Sequence[str]) -> list[str]:
+    shown = _most_telling(rows)
+    if not rows:
         lines = ["nothing to report: no process of this program had PyTorch on the heap"]
-    elif len(usages) == 1:
-        lines = [_heap(usages[0]), f"{_process(usages[0])} ({_OUTSIDE})"]
+    elif len(rows) == 1 and (usage := rows[0].usage):
+        lines = [_heap(usage), f"{_resident([usage])} ({_OUTSIDE})"]
     else:
-        shown, hidden = usages[:_MAX_PROCESSES], usages[_MAX_PROCESSES:]
-        lines = [f"{_name(usage)}: {_heap(usage)}; {_process(usage)}" for usage in shown]
-        if hidden:
-            lines.append(f"and {len(hidden)} more processes, which --json lists")
-    for gpu in virtual_gpus[:_MAX_PROCESSES]:
-        owner = f" of {_name(gpu)}" if len(usages) > 1 else ""
-        lines.append(f"virtual {gpu['name']}{owner}: {_heap(gpu)}")
+        lines = _aligned([_cells(row) for row in shown])
+        if hidden := len(rows) - len(shown):
+            lines.append(f"and {hidden} more, which --json lists")
+        lines += _total(rows)
+    for row in shown:
+        owner = f" of {row.name}" if len(rows) > 1 else ""
+        lines += (f"virtual {gpu['name']}{owner}: {_heap(gpu)}" for gpu in row.virtual_gpus)
     if files:
-        lines.append(f"wrote {', '.join(files)}")
+        rest = f" and {len(files) - _MAX_ROWS} more" if files[_MAX_ROWS:] else ""
+        lines.append(f"wrote {', '.join(files[:_MAX_ROWS])}{rest}")
     return lines
 
 
-def _name(usage: Usage) -> str:
-    return f"process {usage['pid']}" if usage["rank"] is None else f"rank {usage['rank']}"
+def _most_telling(rows: Sequence[Row]) -> list[Row]:
+    """Of too many: those that failed, then the largest ranks. They keep their order."""
+
+    def interest(index: int) -> tuple[bool, bool, int]:
+        _, usage, _, is_rank = rows[index]
+        if usage is None:
+            return True, is_rank, 0
+        return usage["num_ooms"] > 0, is_rank, usage["peak_allocated_bytes"]
+
+    chosen = sorted(range(len(rows)), key=interest, reverse=True)[:_MAX_ROWS]
+    return [rows[index] for index in sorted(chosen)]
+
+
+def _cells(row: Row) -> list[str]:
+    if row.usage is None:
+        return [f"{row.name}:", "no result (killed, crashed, ended by os._exit, or still running)"]
+    figures = [
+        f"peak allocated {format_size(row.usage['peak_allocated_bytes'])}",
+        _reserved(row.usage),
+        f"RSS {format_size(row.usage['peak_rss_bytes'])}",
+        *_errors(row.usage),
+    ]
+    return [f"{row.name}:", *(f"{figure}," for figure in figures[:-1]), figures[-1]]
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    """A row's last cell may be as long as it likes."""
+    columns = zip_longest(*(cells[:-1] for cells in table), fillvalue="")
+    widths = [max(map(len, column)) for column in columns]
+    return [" ".join([*map(str.ljust, cells[:-1], widths), cells[-1]]) for cells in table]
+
+
+def _total(rows: Sequence[Row]) -> list[str]:
+    """Only ranks are known to have run at the same time."""
+    ranks = [row.usage for row in rows if row.is_rank and row.usage]
+    if len(ranks) < 2:
+        return []
+    allocated = format_size(sum(usage["peak_allocated_bytes"] for usage in ranks))
+    return [f"sum of {len(ranks)} ranks: allocated {allocated}, {_resident(ranks)}"]
 
 
 def _heap(usage: Usage) -> str:
-    text = (
-        f"peak allocated {format_size(usage['peak_allocated_bytes'])}, "
-        f"peak reserved {format_size(usage['peak_reserved_bytes'])}"
-    )
-    if usage.get("limit_bytes") is not None:
-        text += f" of {format_size(usage['limit_bytes'])} allowed"
-    if errors := usage.get("num_ooms"):
-        text += f", {errors} out-of-memory error{'s' * (errors > 1)}"
-    return text
+    allocated = f"peak allocated {format_size(usage['peak_allocated_bytes'])}"
+    return ", ".join([allocated, f"peak {_reserved(usage)}", *_errors(usage)])
 
 
-def _process(usage: Usage) -> str:
-    return (
-        f"peak RSS {format_size(usage['peak_rss_bytes'])}, "
-        f"at least {format_size(usage['outside_heap_bytes'])} of it not in the heap"
-    )
+def _reserved(usage: Usage) -> str:
+    limit = usage.get("limit_bytes")
+    allowed = "" if limit is None else f" of {format_size(limit)} allowed"
+    return f"reserved {format_size(usage['peak_reserved_bytes'])}{allowed}"
+
+
+def _errors(usage: Usage) -> list[str]:
+    errors = usage.get("num_ooms")
+    return [f"{errors} out-of-memory error{'s' * (errors > 1)}"] if errors else []
+
+
+def _resident(usages: Sequence[Usage]) -> str:
+    peak = format_size(sum(usage["peak_rss_bytes"] for usage in usages))
+    outside = format_size(sum(usage["outside_heap_bytes"] for usage in usages))
+    return f"peak RSS {peak}, at least {outside} of it not in the heap"
