@@ -126,21 +126,30 @@ def test_every_event_matches_a_real_gpu(name, tmp_path):
     assert ours == real
 
 
-def test_exit_right_after_backward_while_its_thread_lags():
+def test_exit_while_autograd_still_waits_for_the_gil():
+    """Without the wait at exit, Python ends that thread inside a destructor, and aborts."""
     python("""
-        import os, pathlib
+        import ctypes, os, pathlib, sys, time
         from torchkeel import virtual
 
         virtual.activate("t4", compute_values=False)
         import torch
 
+        class SlowToDie:  # gives the thread a turn once Python is shutting down
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        kept, sleep_with_the_gil = SlowToDie(), ctypes.PyDLL(None).usleep
         x = torch.randn(1024, 1280, device="cuda", requires_grad=True)
         (x * 2).sum().backward()
+        # From here on, the thread runs only while this one sleeps, and never takes the GIL from it.
         tasks = pathlib.Path("/proc/self/task").iterdir()
         (thread,) = (int(t.name) for t in tasks if "pt_autograd_" in (t / "comm").read_text())
         core = {min(os.sched_getaffinity(0))}
         os.sched_setaffinity(0, core)
         os.sched_setaffinity(thread, core)
         os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        sys.setswitchinterval(100)
         (x * 2).sum().backward()
+        sleep_with_the_gil(200_000)
     """)

@@ -85,8 +85,7 @@ def execute(arguments: argparse.Namespace) -> ExitCode:
     profile = find_profile(arguments.device)
     command = command_for(arguments.program)
     _check(arguments, command)
-    # We never import torch, so this only checks the card and the settings, and builds the bridge.
-    virtual.activate(profile, compute_values=False, conf=arguments.conf)
+    virtual.prepare(profile, arguments.conf)
     request = Request(
         command,
         profile,

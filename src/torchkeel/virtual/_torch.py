@@ -67,10 +67,6 @@ def plain_tensors_in(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [t for part in inner if isinstance(part, torch.Tensor) for t in plain_tensors_in(part)]
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
-
-
 def without_torch_function() -> contextlib.AbstractContextManager[None]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 

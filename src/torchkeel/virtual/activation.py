@@ -25,6 +25,12 @@ def active() -> VirtualGpu | None:
     return _active
 
 
+def prepare(profile: DeviceProfile, conf: str | None) -> None:
+    """Check the card and the settings, and build the bridge, for processes yet to be started."""
+    _checked_settings(profile, conf)
+    build.bridge_library(_torch_folder())
+
+
 def activate(
     profile: DeviceProfile | str,
     *,
@@ -46,9 +52,9 @@ def activate(
     global _active
     if isinstance(profile, str):
         profile = find_profile(profile)
-    _check_card(profile, device_count)
-    Settings.from_environment(os.environ)  # a mistake in it is better reported now than mid-run
-    settings = None if conf is None else Settings.parse(conf)
+    if not 1 <= device_count <= native.MAX_DEVICES:
+        raise UsageError(f"there can be 1 to {native.MAX_DEVICES} virtual GPUs, not {device_count}")
+    settings = _checked_settings(profile, conf)
     _check_process()
     build.bridge_library(_torch_folder())
 
@@ -81,15 +87,15 @@ def _check_process() -> None:
         )
 
 
-def _check_card(profile: DeviceProfile, device_count: int) -> None:
+def _checked_settings(profile: DeviceProfile, conf: str | None) -> Settings | None:
     if profile.backend != "cuda":
         raise UnsupportedError(
             f"the virtual GPU models NVIDIA cards only, and {profile.name} is not one: its "
             "kernels, workspaces and choice of attention differ. Use an NVIDIA card with as much "
             f"memory, or record a snapshot and run `torchkeel replay --device {profile.name}`"
         )
-    if not 1 <= device_count <= native.MAX_DEVICES:
-        raise UsageError(f"there can be 1 to {native.MAX_DEVICES} virtual GPUs, not {device_count}")
+    Settings.from_environment(os.environ)  # a mistake in it is better reported now than mid-run
+    return None if conf is None else Settings.parse(conf)
 
 
 def _torch_folder() -> Path:

@@ -12,7 +12,7 @@ from torchkeel.virtual.native import bridge
 from torchkeel.virtual.operators import Call, map_tensors, tensors_in
 from torchkeel.virtual.scratch import Scratch
 from torchkeel.virtual.shapes import Layout, NoShapeRule, Shapes
-from torchkeel.virtual.values import INVENTED, Values, host_view, size_in_bytes
+from torchkeel.virtual.values import INVENTED, Values, host_view
 
 # These take some of their tensors on the host. All others need them on one device, scalars aside.
 _MIX_DEVICES = {
@@ -74,7 +74,7 @@ class Executor:
     def _take_note(self, call: Call, results: Any) -> None:
         findings = self.findings
         if call.operator.family in _USE_CUDNN_WORKSPACE:
-            size = sum(map(size_in_bytes, [*call.inputs, *tensors_in(results)]))
+            size = sum(tensor.nbytes for tensor in (*call.inputs, *tensors_in(results)))
             findings.cudnn_call_bytes = max(findings.cudnn_call_bytes, size)
         if findings.guessed_sizes:
             read = {_torch.storage_address(tensor) for tensor in call.inputs}

@@ -15,7 +15,6 @@ from torchkeel.virtual.values import (
     Values,
     host_view,
     is_real_valued,
-    size_in_bytes,
 )
 
 # What a typical element is after each fill. Rejection sampling ends only if it is in range.
@@ -102,7 +101,7 @@ def _spread_positions(call: Call, indices: torch.Tensor, values: Values) -> None
 
 def _derive(call: Call, results: Any, written: list[torch.Tensor], values: Values) -> bool:
     """Compute masks and counts from the stand-ins, so that `isfinite(loss)` is true."""
-    tiny = all(size_in_bytes(tensor) <= SMALL_BYTES for tensor in (*call.inputs, *written))
+    tiny = all(tensor.nbytes <= SMALL_BYTES for tensor in (*call.inputs, *written))
     uniform = call.operator.is_pointwise or call.operator.family in _UNIFORM
     try:
         if uniform and not tiny:

@@ -21,7 +21,7 @@ class Scratch:
     def __init__(self, profile: DeviceProfile) -> None:
         self._major, _ = profile.compute_capability or (0, 0)
         self._workspaces: dict[tuple[int, int, int], torch.Tensor] = {}
-        self.chosen_workspace_size: int | None = None
+        self._chosen_size: int | None = None
 
     def take(self, call: Call, device: torch.device) -> list[torch.Tensor]:
         """Allocate the call's scratch memory, which is freed when the list is dropped."""
@@ -31,25 +31,40 @@ class Scratch:
         held = []
         for need in call.apply(scratch.needs):
             if need is ops.CUBLAS_WORKSPACE:
-                self.keep_workspace(device.index)
+                self._keep_workspace(device.index)
             else:
                 held.append(torch.empty(need, dtype=torch.uint8, device=device))
         return held
 
-    def keep_workspace(self, device: int) -> None:
+    def _keep_workspace(self, device: int) -> None:
         """cuBLAS keeps one for each handle and stream, and each thread has its own handle."""
         key = (threading.get_ident(), device, bridge.current_stream(device))
         if key not in self._workspaces:
             where = torch.device("cuda", device)
-            size = self.workspace_size()
+            size = self._workspace_size()
             self._workspaces[key] = torch.empty(size, dtype=torch.uint8, device=where)
 
-    def clear_workspaces(self) -> None:
-        self._workspaces.clear()
+    def bindings(self) -> dict[str, object]:
+        """The calls of `torch._C` that concern those workspaces."""
 
-    def workspace_size(self) -> int:
-        if self.chosen_workspace_size is not None:
-            return self.chosen_workspace_size
+        def handle() -> int:
+            self._keep_workspace(bridge.current_device())
+            return 0
+
+        def choose_size(size: int | None) -> None:
+            self._chosen_size = size
+
+        return {
+            "_cuda_getCurrentBlasHandle": handle,
+            "_cuda_clearCublasWorkspaces": lambda: self._workspaces.clear(),
+            "_cuda_getCublasWorkspaceSize": self._workspace_size,
+            "_cuda_setCublasWorkspaceSize": choose_size,
+            "_cuda_resetCublasWorkspaceSize": lambda: choose_size(None),
+        }
+
+    def _workspace_size(self) -> int:
+        if self._chosen_size is not None:
+            return self._chosen_size
         chunks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
         if chunks:
             return sum(int(kibibytes) * int(count) for kibibytes, count in chunks) << 10

@@ -51,6 +51,14 @@ def current_lines() -> tuple[Frame, Frame]:
     return (own[0], outside[0]) if outside else (NOWHERE, NOWHERE)
 
 
+def line_of_thread(native_id: int) -> Frame | None:
+    """The user's line in a thread; or for a child's thread, in the main one that waits for it."""
+    threads = {thread.native_id: thread for thread in threading.enumerate()}
+    thread = threads.get(native_id, threading.main_thread())
+    frames = map(_describe, _walk(sys._current_frames().get(thread.ident or 0)))
+    return next((frame for frame in frames if owner_of(frame) is Owner.USER), None)
+
+
 def is_printing_a_tensor() -> bool:
     return any(frame.f_code.co_filename.endswith(_PRINTER) for frame in _walk(sys._getframe(1)))
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchkeel.ops.rules.common import is_dense
 from torchkeel.virtual import _torch
 from torchkeel.virtual.memory import Memory
 from torchkeel.virtual.native import bridge
@@ -38,16 +39,18 @@ def is_real_valued(tensor: torch.Tensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
-def size_in_bytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
     return _host_view(tensor) if tensor.is_cuda else tensor
 
 
 _host_view = torch.ops.torchkeel_virtual.host_view.default
+
+
+def leave_unwritten(tensor: torch.Tensor) -> None:
+    """Make a host tensor read as zeros, without touching its pages."""
+    if is_dense(tensor):
+        bridge.discard(tensor.data_ptr(), tensor.nbytes)
 
 
 class Values:
@@ -95,11 +98,9 @@ class Values:
 
     def within_budget(self, read: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
         for tensor in (*read, *written):
-            if size_in_bytes(tensor) > (
-                INDEX_BYTES if tensor.dtype in _INDEX_DTYPES else SMALL_BYTES
-            ):
+            if tensor.nbytes > (INDEX_BYTES if tensor.dtype in _INDEX_DTYPES else SMALL_BYTES):
                 return False
-        added = sum(size for size in map(size_in_bytes, written) if size > SMALL_BYTES)
+        added = sum(tensor.nbytes for tensor in written if tensor.nbytes > SMALL_BYTES)
         return not added or added + sum(self._resident.values()) <= ALL_INDEX_BYTES
 
     def mark(self, tensor: torch.Tensor, state: Unknown | None) -> None:
@@ -109,7 +110,7 @@ class Values:
                 self.reached_host = True
                 torch.ops.torchkeel_virtual.mark_invented.default(tensor)
             return
-        address, size = _torch.storage_address(tensor), size_in_bytes(tensor)
+        address, size = _torch.storage_address(tensor), tensor.nbytes
         if not size:
             return
         if state is not None and not state.has_bytes:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel.ops.rules.common import FLOAT, Needs, contiguous_copy, nbytes, round_up, scratch_of
+from torchkeel.ops.rules.common import FLOAT, Needs, contiguous_copy, round_up, scratch_of
 
 
 def _by_position(tensor: Tensor) -> int:
@@ -16,7 +16,7 @@ def _by_position(tensor: Tensor) -> int:
     length, heads, width = tensor.size(2), tensor.size(1), tensor.size(3)
     wanted = (length * heads * width, width, heads * width, 1)
     pairs = zip(tensor.shape, tensor.stride(), wanted, strict=True)
-    return 0 if all(size == 1 or got == want for size, got, want in pairs) else nbytes(tensor)
+    return 0 if all(size == 1 or got == want for size, got, want in pairs) else tensor.nbytes
 
 
 def _gradient_accumulators(query: Tensor, key: Tensor) -> Needs:
@@ -25,7 +25,7 @@ def _gradient_accumulators(query: Tensor, key: Tensor) -> Needs:
     yield rows * FLOAT  # the softmax's row sums
     yield rows * round_up(width, 32 if width <= 128 else 64) * FLOAT  # the query's gradient
     if key.size(1) != heads:  # grouped queries: one gradient for each head, to be summed
-        yield from [nbytes(key) * heads // key.size(1)] * 2
+        yield from [key.nbytes * heads // key.size(1)] * 2
 
 
 @scratch_of("_scaled_dot_product_flash_attention_backward")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchkeel.ops.parts import CUBLAS_WORKSPACE
-from torchkeel.ops.rules.common import Needs, nbytes, results_of, round_up, scratch_of
+from torchkeel.ops.rules.common import Needs, results_of, round_up, scratch_of
 
 
 def _prepared_copy(matrix: Tensor) -> int:
@@ -14,7 +14,7 @@ def _prepared_copy(matrix: Tensor) -> int:
     (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], matrix.stride()[-2:]
     by_columns = row_stride == 1 and column_stride >= max(1, rows)
     by_rows = column_stride == 1 and row_stride >= max(1, columns)
-    return 0 if by_columns or by_rows or matrix.is_contiguous() else nbytes(matrix)
+    return 0 if by_columns or by_rows or matrix.is_contiguous() else matrix.nbytes
 
 
 @scratch_of("mm.out", "bmm.out", "mm.dtype", "bmm.dtype", "_int_mm", "_scaled_mm", "_scaled_mm_v2")

@@ -33,13 +33,9 @@ def scratch_of(*names: str) -> Callable[[Rule], Rule]:
     return enter
 
 
-def nbytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def contiguous_copy(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> int:
     """What `tensor.contiguous(layout)` allocates."""
-    return 0 if tensor.is_contiguous(memory_format=layout) else nbytes(tensor)
+    return 0 if tensor.is_contiguous(memory_format=layout) else tensor.nbytes
 
 
 def is_dense(tensor: Tensor) -> bool:

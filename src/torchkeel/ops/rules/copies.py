@@ -11,8 +11,6 @@ from torchkeel.ops.rules.common import (
     Needs,
     contiguous_copy,
     is_dense,
-    nbytes,
-    results_of,
     scratch_of,
 )
 
@@ -71,7 +69,7 @@ for _name, (_like, _positions) in _MADE_CONTIGUOUS_LIKE.items():
 @scratch_of("_softmax_backward_data.out")
 def softmax_backward(grad: Tensor, output: Tensor, *_: Any, **_options: Any) -> Needs:
     """softmax_backward_cuda_out, in cuda/SoftMax.cu, first multiplies the two."""
-    yield nbytes(grad)
+    yield grad.nbytes
     yield contiguous_copy(grad) if is_dense(grad) else 0  # the product inherits the layout
     yield contiguous_copy(output)
 
@@ -79,14 +77,14 @@ def softmax_backward(grad: Tensor, output: Tensor, *_: Any, **_options: Any) -> 
 @scratch_of("mse_loss.out", "smooth_l1_loss.out")
 def elementwise_loss(self: Tensor, target: Tensor, reduction: int, *_: Any, **_out: Any) -> Needs:
     """Loss.cpp: the loss of each element is stored before it is reduced."""
-    yield max(nbytes(self), nbytes(target)) if reduction else 0
+    yield max(self.nbytes, target.nbytes) if reduction else 0
 
 
 @scratch_of("cumsum.out", "cumprod.out")
 def scan(self: Tensor, dim: int, *, out: Tensor, **_options: Any) -> Needs:
     """impl_func_cum_ops, in ReduceOps.cpp, and scan_dim, in cuda/ScanUtils.cuh."""
-    yield nbytes(out) if self.dtype != out.dtype else 0
-    yield 0 if self.is_contiguous() else nbytes(out)
+    yield out.nbytes if self.dtype != out.dtype else 0
+    yield 0 if self.is_contiguous() else out.nbytes
 
 
 @scratch_of("copy_")
@@ -103,9 +101,3 @@ def transfer(target: Tensor, source: Tensor, non_blocking: bool = False) -> Need
         yield target.numel() * on_host.element_size()
     else:
         yield contiguous_copy(on_gpu)
-
-
-@results_of("native_dropout")
-def dropout(self: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """native_dropout_cuda, in cuda/Dropout.cu"""
-    return torch.empty_like(self), torch.empty_like(self, dtype=torch.bool)

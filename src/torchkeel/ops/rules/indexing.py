@@ -12,7 +12,6 @@ from torchkeel.ops.rules.common import (
     accumulator,
     contiguous_copy,
     is_dense,
-    nbytes,
     scratch_of,
 )
 
@@ -35,7 +34,7 @@ def sort(self: Tensor, *, dim: int = -1, **_options: Any) -> Needs:
         yield length * LONG
         return
     if not (is_dense(self) and self.stride(dim) == 1):
-        yield from (nbytes(self), nbytes(self), self.numel() * LONG)  # input, values and indices
+        yield from (self.nbytes, self.nbytes, self.numel() * LONG)  # input, values and indices
     yield from _segmented_sort(self.numel(), length, self.element_size())
 
 
@@ -56,16 +55,16 @@ def topk(
     """topk_out_cuda, in cuda/TensorTopK.cpp"""
     yield contiguous_copy(self)
     if ordered and k > _MAX_SORTED_IN_PLACE:
-        yield from (values.numel() * LONG, nbytes(values))
+        yield from (values.numel() * LONG, values.nbytes)
         yield from _segmented_sort(values.numel(), k, values.element_size())
 
 
 @scratch_of("multinomial", "multinomial.out")
 def multinomial(self: Tensor, count: int, replacement: bool, **_options: Any) -> Needs:
     """multinomial_out, in Distributions.cpp: exponential noise, or a normalised running sum."""
-    yield nbytes(self)
+    yield self.nbytes
     if replacement and count > 1:
-        yield from (nbytes(self), nbytes(self))
+        yield from (self.nbytes, self.nbytes)
 
 
 @scratch_of("embedding_dense_backward")

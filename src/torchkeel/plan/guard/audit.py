@@ -1,11 +1,11 @@
 """Sees the changes that Python itself makes to files, where the kernel won't show us all."""
 
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from torchkeel.plan.guard.changes import WRITING_FLAGS, Action, Change, opening
+from torchkeel.plan.guard.paths import absolute
 
 # For each path of an event: where it and its folder's descriptor are among the arguments.
 _EVENTS: dict[str, tuple[Action, list[tuple[int, int | None]]]] = {
@@ -39,10 +39,3 @@ def _change(event: str, arguments: tuple[Any, ...]) -> Change | None:
     action, places = _EVENTS[event]
     paths = (absolute(arguments[path], arguments[at] if at else -1) for path, at in places)
     return Change(action, *paths)
-
-
-def absolute(path: str | bytes | os.PathLike[str], folder: int = -1) -> str:
-    name = os.fsdecode(path)
-    if name.startswith("/"):
-        return name
-    return os.path.join(os.getcwd() if folder < 0 else os.readlink(f"/proc/self/fd/{folder}"), name)

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from torchkeel.plan.guard.paths import is_within
+
 _VARIABLES = (
     *("XDG_CACHE_HOME", "TORCHKEEL_CACHE", "PYTHONPYCACHEPREFIX", "MPLCONFIGDIR"),
     *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE"),
@@ -14,10 +16,6 @@ _VARIABLES = (
 _IN_HOME = (".cache", ".triton", ".nv")
 # Wherever they are. The last two are what the Hugging Face hub makes in a `cache_dir`.
 _FOLDER = re.compile(r"/(__pycache__|\.pytest_cache|\.cache|\.locks|(models|datasets)--[^/]+)(/|$)")
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 class Caches:

@@ -4,8 +4,9 @@ import os
 import stat
 from collections.abc import Sequence
 
-from torchkeel.plan.guard.caches import Caches, is_within
+from torchkeel.plan.guard.caches import Caches
 from torchkeel.plan.guard.changes import Change, Holds
+from torchkeel.plan.guard.paths import is_within
 
 # Names for the kernel, or for a descriptor that the program was given.
 _NOT_FILES = ("/proc/", "/sys/", "/dev/fd/", "/dev/stdout", "/dev/stderr")

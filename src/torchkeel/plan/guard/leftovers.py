@@ -10,8 +10,8 @@ import re
 import stat
 from collections.abc import Iterable
 
-from torchkeel.plan.guard.caches import is_within
 from torchkeel.plan.guard.ledger import Ledger
+from torchkeel.plan.guard.paths import is_within
 
 _SAMPLE_BYTES = 8192
 _WEIGHTS = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp)$")

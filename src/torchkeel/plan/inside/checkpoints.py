@@ -18,8 +18,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torchkeel.base.import_hook import when_imported
-from torchkeel.plan.guard.audit import absolute
 from torchkeel.plan.guard.changes import Change, Holds
+from torchkeel.plan.guard.paths import absolute
 from torchkeel.virtual import VirtualGpu
 
 HOLLOW_FROM_BYTES = 64 << 20

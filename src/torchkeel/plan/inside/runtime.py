@@ -15,12 +15,10 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
 from torchkeel import virtual
-from torchkeel.analysis.origins import Owner, owner_of
 from torchkeel.base.errors import TorchkeelError
 from torchkeel.base.import_hook import when_imported
 from torchkeel.base.text import tell
@@ -44,8 +42,7 @@ from torchkeel.plan.messages import (
     receive,
 )
 from torchkeel.plan.ranks import planned_rank
-from torchkeel.snapshots.model import Frame
-from torchkeel.virtual.stacks import current_lines
+from torchkeel.virtual.stacks import current_lines, line_of_thread
 
 # A search that takes a tenth off the batch each time gets from a million to one in fewer.
 MAX_OVERFLOWS_IN_A_ROW = 200
@@ -186,7 +183,7 @@ class _Runtime:
         with _exiting_if_orphaned():
             culprit = receive(connection)
         self._has_halted = True
-        self._send(Halted(os.getpid(), _line_of(culprit)))
+        self._send(Halted(os.getpid(), line_of_thread(culprit)))
         self._report()
 
     def _report(self, *, failed: bool = False) -> None:
@@ -207,13 +204,3 @@ def _exiting_if_orphaned() -> Iterator[None]:
         yield
     except (EOFError, ConnectionError, FileNotFoundError):
         _exit_at_once(1)
-
-
-def _line_of(native_id: int) -> Frame | None:
-    """Where a thread is; or if it is not ours, the main thread, which is waiting for a child."""
-    threads = {thread.native_id: thread for thread in threading.enumerate()}
-    thread = threads.get(native_id, threading.main_thread())
-    innermost = sys._current_frames().get(thread.ident or 0)
-    stack = traceback.walk_stack(innermost) if innermost else ()
-    frames = (Frame(f.f_code.co_filename, line, f.f_code.co_name) for f, line in stack)
-    return next((frame for frame in frames if owner_of(frame) is Owner.USER), None)

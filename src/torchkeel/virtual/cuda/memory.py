@@ -1,8 +1,5 @@
 """The memory calls of `torch.cuda` and `torch.accelerator`, served by the allocator model."""
 
-import itertools
-import sys
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +8,9 @@ import torch
 
 from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.snapshots.statistics import Stat
+from torchkeel.virtual.cuda import pools
 from torchkeel.virtual.gpu import VirtualGpu
-from torchkeel.virtual.memory import Memory
 from torchkeel.virtual.native import bridge
-
-PoolId = tuple[int, int]
 
 
 def bindings(gpu: VirtualGpu) -> dict[str, object]:
@@ -58,8 +53,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
     set_fraction = on_device(CachingAllocator.set_memory_fraction)
     configure = on_all_devices(lambda each, text: each.configure(each.settings.updated(text)))
     return {
-        **_history_bindings(memory),
-        **_pool_bindings(on_device),
+        **pools.bindings(on_device),
         "_cuda_memoryStats": stats,
         "_cuda_resetPeakMemoryStats": reset_peaks,
         "_cuda_resetAccumulatedMemoryStats": reset_totals,
@@ -127,90 +121,3 @@ def _no_host_stats() -> dict[str, Any]:
     """Pinned memory is ordinary host memory here, with no cache to count."""
     names = ("allocations", "allocated_bytes", "active_requests", "active_bytes")
     return {name: Stat().as_dict() for name in names} | {"num_host_alloc": 0, "num_host_free": 0}
-
-
-def _history_bindings(memory: Memory) -> dict[str, object]:
-    # While the whole run is being recorded, the program sees its own part of that one history.
-    starts: list[int] = []
-    most_entries = sys.maxsize
-    metadata = [""]
-
-    def record(enabled: bool, max_entries: int, clear: bool) -> None:
-        nonlocal starts, most_entries
-        memory.start()
-        most_entries = max(1, max_entries)
-        if not enabled:
-            starts = []
-            if not memory.always_records:
-                memory.stop_recording()
-        elif clear or not starts:
-            if not memory.always_records:
-                memory.record(most_entries)
-            with memory.settled():
-                starts = [len(history.events) for history in memory.histories]
-
-    def snapshot(pool: tuple[Any, ...] | None = None) -> dict[str, Any]:
-        taken = memory.snapshot()
-        traces = taken["device_traces"]
-        for device, trace in enumerate(traces):
-            traces[device] = trace[starts[device] :][-most_entries:] if starts else []
-        if pool is not None and pool[:2] != (0, 0):
-            taken["segments"] = [s for s in taken["segments"] if s["segment_pool_id"] == pool[:2]]
-        return taken
-
-    def traceback(address: int) -> object:
-        with memory.settled():
-            return memory.blocks[address][1].frames if address in memory.blocks else None
-
-    return {
-        "_cuda_record_memory_history": lambda enabled, _context, _stacks, entries, clear, *_: (
-            record(enabled is not None, entries, clear)
-        ),
-        "_cuda_record_memory_history_legacy": lambda enabled, _context, entries, *_: record(
-            enabled, entries, clear=False
-        ),
-        "_cuda_isHistoryEnabled": lambda: bool(starts),
-        "_cuda_memorySnapshot": snapshot,
-        "_cuda_allocationTraceback": traceback,
-        "_cuda_setMemoryMetadata": lambda text: metadata.__setitem__(0, text),
-        "_cuda_memoryMetadataSupported": lambda: False,
-        "_cuda_annotateMemory": lambda *_: None,
-        "_cuda_getMemoryMetadata": lambda: metadata[0],
-    }
-
-
-def _pool_bindings(on_device: Callable[..., Callable[..., Any]]) -> dict[str, object]:
-    numbers = itertools.count(1)
-    acquire = on_device(lambda allocator, pool, flags: allocator.pools.acquire(pool, **flags))
-    release = on_device(lambda allocator, pool: allocator.pools.release(pool))
-
-    class MemPool:
-        allocator = None
-
-        def __init__(
-            self, _allocator: None, _by_user: bool, use_on_oom: bool = False, no_split: bool = False
-        ) -> None:
-            flags = {"use_on_oom": use_on_oom, "no_split": no_split}
-            self._pair = acquire(bridge.current_device(), (0, next(numbers)), flags)
-
-        @property
-        def id(self) -> Any:
-            return self._pair.id
-
-        def use_count(self) -> int:
-            return int(self._pair.users)
-
-        def __del__(self) -> None:
-            self._pair.users -= 1  # not through the allocator, which the collector may interrupt
-
-    def begin_for_thread(allocator: CachingAllocator, pool: PoolId) -> None:
-        thread = threading.get_ident()
-        allocator.pools.begin(pool, lambda stream: threading.get_ident() == thread)
-
-    return {
-        "_MemPool": MemPool,
-        "_cuda_beginAllocateToPool": on_device(lambda allocator, pool: allocator.pools.begin(pool)),
-        "_cuda_beginAllocateCurrentThreadToPool": on_device(begin_for_thread),
-        "_cuda_endAllocateToPool": on_device(lambda allocator, pool: allocator.pools.end(pool)),
-        "_cuda_releasePool": release,
-    }

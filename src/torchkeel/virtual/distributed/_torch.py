@@ -87,7 +87,7 @@ def make_fake_group(make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 @contextlib.contextmanager
 def _without_consistency_checks() -> Iterator[None]:
     """At its highest debug level, PyTorch would pair each group with a real one on gloo."""
-    distributed = torch.distributed
+    distributed: Any = torch.distributed
     level = distributed.get_debug_level()
     distributed.set_debug_level(distributed.DebugLevel.OFF)
     try:
@@ -121,7 +121,8 @@ def unbox_group(boxed: Any) -> ProcessGroup:
 
 
 def reduction_name(boxed: Any) -> str:
-    return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name)
+    number = torch.ops.torchkeel_virtual.reduction(boxed)
+    return str(torch.distributed.ReduceOp.RedOpType(number).name)
 
 
 def finished_work(results: list[torch.Tensor]) -> Any:

@@ -19,7 +19,7 @@ from torchkeel.virtual.distributed import _torch
 from torchkeel.virtual.distributed.groups import Groups
 from torchkeel.virtual.distributed.twins import Twins
 from torchkeel.virtual.gpu import VirtualGpu
-from torchkeel.virtual.kernels import guarded, library_for
+from torchkeel.virtual.kernels.registration import guarded, library_for
 from torchkeel.virtual.operators import tensors_in
 
 Tensor = torch.Tensor

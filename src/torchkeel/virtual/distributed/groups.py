@@ -90,7 +90,7 @@ class Groups:
 
     def _split(self, split: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """A device mesh splits a group that is bound to a device, which the fake back end can't."""
-        parent = arguments["parent_pg"] or dist.group.WORLD
+        parent: Any = arguments["parent_pg"] or dist.group.WORLD
         if not self.simulates(parent) or not arguments["split_ranks"]:
             return split(**arguments)
         mine = next((ranks for ranks in arguments["split_ranks"] if parent.rank() in ranks), None)
@@ -105,7 +105,7 @@ class Groups:
 
 
 def _local_store_type() -> type:
-    class TCPStore(dist.HashStore):
+    class TCPStore(dist.HashStore):  # type: ignore[misc,name-defined]
         """A real one would wait for the other ranks, or look for them on the network."""
 
         def __init__(self, host_name: str = "", port: int = 0, *_: Any, **_options: Any) -> None:

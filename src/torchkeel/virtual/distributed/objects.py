@@ -29,7 +29,7 @@ class _Objects:
 
     def serve(self, name: str, rule: Callable[[dist.ProcessGroup, Arguments], None]) -> None:
         def replacement(original: Callable[..., Any], call: Arguments) -> Any:
-            group = call["group"] or dist.group.WORLD
+            group: Any = call["group"] or dist.group.WORLD
             if not self._groups.simulates(group):
                 return original(**call)
             if _torch.object_device(group) == "cuda":

@@ -9,8 +9,15 @@ from collections.abc import Callable
 
 import torch
 
-from torchkeel.virtual.kernels.host import leave_unwritten
-from torchkeel.virtual.values import BLANK, INVENTED, Unknown, Values, host_view, is_real_valued
+from torchkeel.virtual.values import (
+    BLANK,
+    INVENTED,
+    Unknown,
+    Values,
+    host_view,
+    is_real_valued,
+    leave_unwritten,
+)
 
 Tensor = torch.Tensor
 

@@ -4,13 +4,11 @@ Such a kernel may be registered at any time and would replace ours. So we sit on
 the dispatch key that selects the back end, from the moment Python looks the operator up.
 """
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from torchkeel.virtual import _torch
 from torchkeel.virtual.executor import Executor
+from torchkeel.virtual.kernels.registration import guarded, library_for
 from torchkeel.virtual.operators import Call, find_operator
 
 # PyTorch's own, whose kernels are made of built-in operators or go to a process group.
@@ -21,29 +19,23 @@ _TRUSTED = {
 }
 
 
-def install(executor: Executor, guarded: Callable[..., Callable[..., Any]]) -> None:
-    libraries: dict[str, torch.library.Library] = {}
-
-    def intercept(name: str) -> None:
-        namespace = name.partition("::")[0]
-        if namespace in _TRUSTED or not _torch.is_dispatched(name):
-            return
-        if not _torch.has_kernel(name, "BackendSelect"):
-            libraries[name] = library = torch.library.Library(namespace, "IMPL")
-            library.impl(name, _kernel(name, run), "BackendSelect", with_keyset=True)
-
+def install(executor: Executor) -> None:
     @guarded
     def run(name: str, args: Any, kwargs: Any) -> Any:
         return executor.run(Call(find_operator(name), args, kwargs))
 
-    def _kernel(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+    def intercept(name: str) -> None:
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if _torch.selects_cuda(keys) and not _runs_as_written(name, executor):
                 return run(name, args, kwargs)
             op = _torch.find_overload(name)
             return _torch.continue_below_backend_select(op, keys, args, kwargs)
 
-        return kernel
+        namespace = name.partition("::")[0]
+        if namespace in _TRUSTED or not _torch.is_dispatched(name):
+            return
+        if not _torch.has_kernel(name, "BackendSelect"):
+            library_for(namespace).impl(name, kernel, "BackendSelect", with_keyset=True)
 
     _torch.on_operator_lookup(intercept)
 

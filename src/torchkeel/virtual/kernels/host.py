@@ -11,7 +11,7 @@ from torchkeel.virtual import _torch
 from torchkeel.virtual.findings import Findings
 from torchkeel.virtual.native import bridge
 from torchkeel.virtual.stacks import program_frames
-from torchkeel.virtual.values import BLANK, SMALL_BYTES, Values, size_in_bytes
+from torchkeel.virtual.values import BLANK, SMALL_BYTES, Values, leave_unwritten
 
 # The in-place operators of which initialisers, casts and loaders are made.
 _WRITES = ("copy_", "normal_", "uniform_")
@@ -35,7 +35,7 @@ def install(library: torch.library.Library, values: Values, findings: Findings) 
             return True
 
     def skips_sampling(tensor: torch.Tensor) -> bool:
-        large = tensor.is_cpu and size_in_bytes(tensor) > SMALL_BYTES
+        large = tensor.is_cpu and tensor.nbytes > SMALL_BYTES
         return large and skip_host_write(tensor, None)
 
     # It draws until every element is in range, which zeros may never be.
@@ -43,12 +43,6 @@ def install(library: torch.library.Library, values: Values, findings: Findings) 
     library.impl("skip_host_write", skip_host_write, "CUDA")
     for name in _WRITES:
         bridge.make_skippable(f"aten::{name}".encode(), SMALL_BYTES)
-
-
-def leave_unwritten(tensor: torch.Tensor) -> None:
-    """Make a host tensor read as zeros, without touching its pages."""
-    if _torch.is_dense(tensor):
-        bridge.discard(tensor.data_ptr(), size_in_bytes(tensor))
 
 
 def _handles_weights(frame: FrameType) -> bool:

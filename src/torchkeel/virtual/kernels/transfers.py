@@ -7,10 +7,9 @@ import torch
 
 from torchkeel.virtual import _torch
 from torchkeel.virtual.executor import Executor
-from torchkeel.virtual.kernels.host import leave_unwritten
 from torchkeel.virtual.memory import Memory
 from torchkeel.virtual.operators import Call, find_operator
-from torchkeel.virtual.values import HEALTHY_FLOAT, INVENTED, host_view, size_in_bytes
+from torchkeel.virtual.values import HEALTHY_FLOAT, INVENTED, host_view, leave_unwritten
 
 # Beyond this an unknown tensor reaches the host as zeros, which take no RAM.
 _MAX_FILLED_BYTES = 8 << 20
@@ -49,7 +48,7 @@ def kernels(executor: Executor, memory: Memory) -> dict[str, Callable[..., Any]]
             return target
         shape = list(source.shape)
         findings.guess("value", f"an unknown {_dtype(source)} tensor {shape} copied to the host")
-        if values.is_blank(source) and size_in_bytes(target) > _MAX_FILLED_BYTES:
+        if values.is_blank(source) and target.nbytes > _MAX_FILLED_BYTES:
             leave_unwritten(target)
         else:
             target.copy_(read(source))

@@ -1,4 +1,4 @@
-"""Operators that have a CUDA kernel but no fake of PyTorch's, and are shaped like an argument."""
+"""Results that take their shape from an argument, where PyTorch has no fake that fits CUDA."""
 
 from collections.abc import Callable
 from typing import Any
@@ -42,3 +42,9 @@ for _name, _positions in _SHAPED_LIKE.items():
 def grid_sampler(input: Tensor, grid: Tensor) -> Tensor:
     """cudnn/GridSampler.cpp"""
     return input.new_empty(*input.shape[:2], *grid.shape[1:3])
+
+
+@results_of("native_dropout")
+def dropout(self: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """native_dropout_cuda, in cuda/Dropout.cu"""
+    return torch.empty_like(self), torch.empty_like(self, dtype=torch.bool)

@@ -1,0 +1,48 @@
+"""`torch.cuda.MemPool`."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torchkeel.gpu.allocator import CachingAllocator
+from torchkeel.virtual.native import bridge
+
+PoolId = tuple[int, int]
+
+
+def bindings(on_device: Callable[..., Callable[..., Any]]) -> dict[str, object]:
+    numbers = itertools.count(1)
+    acquire = on_device(lambda allocator, pool, flags: allocator.pools.acquire(pool, **flags))
+    release = on_device(lambda allocator, pool: allocator.pools.release(pool))
+
+    class MemPool:
+        allocator = None
+
+        def __init__(
+            self, _allocator: None, _by_user: bool, use_on_oom: bool = False, no_split: bool = False
+        ) -> None:
+            flags = {"use_on_oom": use_on_oom, "no_split": no_split}
+            self._pair = acquire(bridge.current_device(), (0, next(numbers)), flags)
+
+        @property
+        def id(self) -> Any:
+            return self._pair.id
+
+        def use_count(self) -> int:
+            return int(self._pair.users)
+
+        def __del__(self) -> None:
+            self._pair.users -= 1  # not through the allocator, which the collector may interrupt
+
+    def begin_for_thread(allocator: CachingAllocator, pool: PoolId) -> None:
+        thread = threading.get_ident()
+        allocator.pools.begin(pool, lambda stream: threading.get_ident() == thread)
+
+    return {
+        "_MemPool": MemPool,
+        "_cuda_beginAllocateToPool": on_device(lambda allocator, pool: allocator.pools.begin(pool)),
+        "_cuda_beginAllocateCurrentThreadToPool": on_device(begin_for_thread),
+        "_cuda_endAllocateToPool": on_device(lambda allocator, pool: allocator.pools.end(pool)),
+        "_cuda_releasePool": release,
+    }
