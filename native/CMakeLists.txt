@@ -15,7 +15,7 @@ add_library(heap STATIC ${heap_sources})
 target_include_directories(heap PUBLIC .)
 target_compile_options(heap PRIVATE -Wall -Wextra -Wconversion)
 target_link_libraries(heap PUBLIC Threads::Threads)
-# As one translation unit, the path of a small tensor is inlined from end to end.
+# One translation unit, so that the path of a small tensor can be inlined.
 set_target_properties(heap PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(TORCHKEEL_SANITIZE)

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "heap/types.h"
+#include "heap/block_map.h"
 
 namespace torchkeel {
 
@@ -25,10 +25,12 @@ class Arena {
   virtual ~Arena() = default;
 
   virtual Grant allocate(std::size_t requested, Effort effort) = 0;
-  // The size that was requested for the block at `address`, or 0 if it isn't ours.
-  virtual std::size_t find(Address address) = 0;
-  // Frees a block that find() knows. Needs no memory, and so can't fail.
-  virtual void free(Allocation allocation) = 0;
+  // The live block at `address`, if it is ours.
+  virtual BlockMap::Block* find(Address address) = 0;
+  // Needs no memory, and so can't fail.
+  virtual void free(BlockMap::Block& block) = 0;
+  // Completes the frees that were put off, whose memory is not yet part of the cache.
+  virtual void settle() {}
 
   // The cache has two parts: idle pages or segments, and the holes between live blocks.
   virtual std::size_t idle_bytes() const = 0;

@@ -34,6 +34,7 @@ BlockMap::Block& BlockMap::assign(Range range, State state) {
   unindex(block->second);
   while (block->second.range.end < range.end) absorb_next(block);
   block->second.state = state;
+  block->second.requested = 0;
 
   if (is_available(state)) {
     const Iterator next = std::next(block);
@@ -59,9 +60,9 @@ const BlockMap::Block* BlockMap::containing(Address address) const {
   return block.range.contains(address) ? &block : nullptr;
 }
 
-const BlockMap::Block* BlockMap::used_at(Address address) const {
+BlockMap::Block* BlockMap::live_at(Address address) {
   const auto found = blocks_.find(address);
-  return found != blocks_.end() && found->second.state == State::used ? &found->second : nullptr;
+  return found != blocks_.end() && found->second.requested != 0 ? &found->second : nullptr;
 }
 
 void BlockMap::check() const {

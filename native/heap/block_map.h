@@ -29,7 +29,7 @@ class BlockMap {
     Range range;
     State state;
     Address segment;            // blocks of different segments never merge
-    std::size_t requested = 0;  // of a used block
+    std::size_t requested = 0;  // of a live block; else 0
     Index::node_type node;      // its own index entry, so that a free never needs memory
   };
 
@@ -44,7 +44,7 @@ class BlockMap {
   std::optional<Range> best_fit(State state, std::size_t size) const;
   const Index& by_size(State state) const { return indexes_[static_cast<int>(state)]; }
   const Block* containing(Address address) const;
-  const Block* used_at(Address address) const;
+  Block* live_at(Address address);
   const std::map<Address, Block>& blocks() const { return blocks_; }
 
   // The whole huge pages inside free blocks.

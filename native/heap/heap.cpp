@@ -1,5 +1,7 @@
 #include "heap/heap.h"
 
+#include <bit>
+
 namespace torchkeel {
 namespace {
 
@@ -32,28 +34,33 @@ Segment segment_of(Allocation adopted) {
 
 Heap::Heap(System& system, std::size_t shards, bool (*may_fail)())
     : system_(system), may_fail_(may_fail), ledger_(shards + 1), pages_(system, *this) {
-  for (std::size_t index = 0; index < shards; ++index) shards_.emplace_back(index, directory_);
+  require(std::has_single_bit(shards), "the number of shards is a power of two");
+  for (std::size_t index = 0; index < shards; ++index) {
+    shards_.push_back(std::make_unique<Shard>(index, directory_));
+  }
 }
 
 void Heap::Everything::lock() {
-  for (Shard& shard : heap.shards_) shard.mutex.lock();
+  for (const auto& shard : heap.shards_) shard->mutex.lock();
   heap.arena_mutex_.lock();
 }
 
 void Heap::Everything::unlock() {
   heap.arena_mutex_.unlock();
-  for (Shard& shard : heap.shards_) shard.mutex.unlock();
+  for (const auto& shard : heap.shards_) shard->mutex.unlock();
 }
 
 Shard& Heap::own_shard() {
   static std::atomic<std::uint32_t> threads = 0;
-  thread_local const std::uint32_t number = threads++;
-  return shards_[number % static_cast<std::uint32_t>(shards_.size())];
+  thread_local std::uint32_t number = 0;
+  if (number == 0) number = ++threads;
+  return *shards_[number & (shards_.size() - 1)];
 }
 
 // ---- Allocating
 
-void* Heap::allocate(std::size_t requested) {
+// A small tensor's path is inlined from end to end, and the slow paths are kept out of it.
+[[gnu::flatten]] void* Heap::allocate(std::size_t requested) {
   const StackId stack = capture(allocation_stack_);
   const bool owes_error = overshot_request_.load(std::memory_order_relaxed) != 0 && may_fail_();
   if (!owes_error && requested < kMaxRequest) {
@@ -79,7 +86,7 @@ Grant Heap::try_allocate(std::size_t requested, StackId stack) {
 }
 
 // Pauses the heap, so that no other thread can take the room that we make.
-void* Heap::allocate_or_fail(std::size_t requested, StackId stack) {
+[[gnu::noinline]] void* Heap::allocate_or_fail(std::size_t requested, StackId stack) {
   const bool may_fail = may_fail_();
   const std::lock_guard pause(everything_);
   if (may_fail && overshot_request_ != 0) {
@@ -113,7 +120,8 @@ Grant Heap::allocate_paused(std::size_t requested, StackId stack, Effort effort)
   });
 }
 
-Grant Heap::restock_and_take(Shard& shard, std::size_t requested, StackId stack, Effort effort) {
+[[gnu::noinline]] Grant Heap::restock_and_take(Shard& shard, std::size_t requested, StackId stack,
+                                               Effort effort) {
   const Refusal refusal = shard.restock(pages_, requested, effort);
   if (refusal != Refusal::none) return refusal;
   const Address address = shard.take(requested);
@@ -123,7 +131,7 @@ Grant Heap::restock_and_take(Shard& shard, std::size_t requested, StackId stack,
   return address;
 }
 
-Grant Heap::take_block(std::size_t requested, StackId stack, Effort effort) {
+[[gnu::noinline]] Grant Heap::take_block(std::size_t requested, StackId stack, Effort effort) {
   const Grant grant = arena().allocate(requested, effort);
   if (!grant) return grant;
   count_allocation(arena_lane(), {grant.address, requested}, stack);
@@ -157,7 +165,7 @@ void Heap::fail(Refusal refusal, std::size_t requested, StackId stack) {
 
 // ---- Freeing
 
-bool Heap::free(void* pointer) noexcept {
+[[gnu::flatten]] bool Heap::free(void* pointer) noexcept {
   const auto address = reinterpret_cast<Address>(pointer);
   const StackId stack = capture(free_stack_);
   Slab* slab = directory_.find(address);
@@ -165,7 +173,7 @@ bool Heap::free(void* pointer) noexcept {
 }
 
 bool Heap::free_slot(Slab& slab, Address address, StackId stack) {
-  Shard& shard = shards_[slab.shard];
+  Shard& shard = *shards_[slab.shard];
   const std::lock_guard shard_lock(shard.mutex);
   const std::size_t requested = shard.give_back(slab, address);
   if (requested == 0) return false;
@@ -177,13 +185,14 @@ bool Heap::free_slot(Slab& slab, Address address, StackId stack) {
   return true;
 }
 
-bool Heap::free_block(Address address, StackId stack) {
+[[gnu::noinline]] bool Heap::free_block(Address address, StackId stack) {
   const std::lock_guard lock(arena_mutex_);
-  const std::size_t requested = arena().find(address);
-  if (requested == 0) return false;
-  count_free({address, requested}, stack);
-  arena().free({address, requested});
+  BlockMap::Block* block = arena().find(address);
+  if (!block) return false;
+  count_free({address, block->requested}, stack);
+  arena().free(*block);
   if (budget_.exceeded_by(current(kReservedBytes))) {
+    arena().settle();
     release_what_we_can([&] { arena().release_idle(arena().idle_bytes()); });
   }
   return true;
@@ -227,8 +236,13 @@ void Heap::empty_cache() {
   release_cache();
 }
 
+void Heap::settle() {
+  for (const auto& shard : shards_) shard->return_empty_slabs(pages_);
+  arena().settle();
+}
+
 void Heap::release_cache() {
-  for (Shard& shard : shards_) shard.return_empty_slabs(pages_);
+  settle();
   release_what_we_can([&] {
     arena().release_idle(arena().idle_bytes());
     release_holes();
@@ -237,7 +251,7 @@ void Heap::release_cache() {
 }
 
 void Heap::release_holes() {
-  for (Shard& shard : shards_) shard.release_holes(pages_);
+  for (const auto& shard : shards_) shard->release_holes(pages_);
   arena().release_holes();
 }
 
@@ -264,7 +278,7 @@ void Heap::tidy() {
     budget_.warn_once();
   }
   if (!idle_delay_) return;
-  for (Shard& shard : shards_) shard.return_empty_slabs(pages_);
+  settle();
   const Clock::time_point now = system_.now();
   const std::size_t lasting_holes = holes_.collect(hole_bytes(), now, *idle_delay_);
   arena().release_idle(idle_.collect(arena().idle_bytes(), now, *idle_delay_));
@@ -363,7 +377,7 @@ std::vector<Segment> Heap::all_segments() {
 
 std::vector<Allocation> Heap::allocations() {
   std::vector<Allocation> found = arena().allocations();
-  for (const Shard& shard : shards_) std::ranges::copy(shard.allocations(), back_inserter(found));
+  for (const auto& shard : shards_) std::ranges::copy(shard->allocations(), back_inserter(found));
   for (const auto& [address, requested] : adopted_) found.push_back({address, requested});
   return found;
 }

@@ -1,11 +1,10 @@
 // A caching allocator for tensors. Every method is thread-safe.
 //
-// Locks, outermost first: the shards' in order, the arena's, the recorder's. No code of the
-// caller's runs under them, but for a plug-in and the host warning, so they can't deadlock with a
-// GIL.
+// Locks, outermost first: the shards' in order, the arena's, the ledger's or recorder's. No code of
+// the caller's runs under them, but for a plug-in and the host warning, so they can't deadlock with
+// a GIL.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <mutex>
 
@@ -110,6 +109,7 @@ class Heap final : private Accounts {
   bool free_slot(Slab& slab, Address address, StackId stack);
   bool free_block(Address address, StackId stack);
 
+  void settle();
   void release_cache();
   void release_holes();
   std::size_t hole_bytes();
@@ -128,7 +128,7 @@ class Heap final : private Accounts {
   Everything everything_{*this};
   Ledger ledger_;
   SlabDirectory directory_;
-  std::deque<Shard> shards_;
+  std::vector<std::unique_ptr<Shard>> shards_;
 
   // Read before any lock is taken.
   std::atomic<StackId (*)()> allocation_stack_ = nullptr, free_stack_ = nullptr;
@@ -138,7 +138,7 @@ class Heap final : private Accounts {
   std::unique_ptr<PluginArena> plugin_;
   std::unique_ptr<Recorder> recorder_;
 
-  alignas(64) std::mutex arena_mutex_;
+  alignas(64) Mutex arena_mutex_;
   PageArena pages_;
   std::map<Address, std::size_t> adopted_;  // to the requested size
   Budget budget_;

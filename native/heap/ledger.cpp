@@ -1,5 +1,8 @@
 #include "heap/ledger.h"
 
+#include <mutex>
+#include <utility>
+
 namespace torchkeel {
 namespace {
 
@@ -18,18 +21,18 @@ void for_each_cell(auto visit) {
 inline void Ledger::add(std::size_t lane, PoolRow row, Metric metric, std::size_t amount) {
   const auto change = static_cast<std::int64_t>(amount);
   lanes_[lane].added[row][metric] += change;
-  const std::int64_t level = current_[row][metric].fetch_add(change, relaxed) + change;
-  std::atomic<std::int64_t>& peak = recent_peaks_[row][metric];
-  std::int64_t known = peak.load(relaxed);
-  while (level > known && !peak.compare_exchange_weak(known, level, relaxed)) {
-  }
+  const std::int64_t level = current_[row][metric].load(relaxed) + change;
+  current_[row][metric].store(level, relaxed);
+  if (level > recent_peaks_[row][metric]) recent_peaks_[row][metric] = level;
 }
 
 inline void Ledger::subtract(PoolRow row, Metric metric, std::size_t amount) {
-  current_[row][metric].fetch_sub(static_cast<std::int64_t>(amount), relaxed);
+  std::atomic<std::int64_t>& level = current_[row][metric];
+  level.store(level.load(relaxed) - static_cast<std::int64_t>(amount), relaxed);
 }
 
 void Ledger::count_allocation(std::size_t lane, std::size_t requested) {
+  const std::lock_guard lock(mutex_);
   for (const PoolRow row : {kAllPools, row_of(pool_for(requested))}) {
     add(lane, row, kAllocations, 1);
     add(lane, row, kAllocatedBytes, block_size(requested));
@@ -38,6 +41,7 @@ void Ledger::count_allocation(std::size_t lane, std::size_t requested) {
 }
 
 void Ledger::count_free(std::size_t requested) {
+  const std::lock_guard lock(mutex_);
   for (const PoolRow row : {kAllPools, row_of(pool_for(requested))}) {
     subtract(row, kAllocations, 1);
     subtract(row, kAllocatedBytes, block_size(requested));
@@ -45,6 +49,7 @@ void Ledger::count_free(std::size_t requested) {
   }
 }
 
+// Reserved bytes change under the arena's lock alone.
 void Ledger::count_gain(std::size_t lane, Segment segment) {
   ++incidents.system_allocs;
   add(lane, kAllPools, kReservedBytes, segment.range.size());
@@ -115,7 +120,7 @@ Table<std::int64_t> Ledger::levels() const {
 // An allocation updates one peak, however many scopes are open. This passes it on to all of them.
 void Ledger::hand_out_peaks() {
   for_each_cell([&](int row, int metric) {
-    const std::int64_t peak = recent_peaks_[row][metric].exchange(current_[row][metric]);
+    const std::int64_t peak = std::exchange(recent_peaks_[row][metric], current_[row][metric]);
     peaks_[row][metric] = std::max(peaks_[row][metric], peak);
     for (auto& [id, peaks] : scopes_) peaks[row][metric] = std::max(peaks[row][metric], peak);
   });

@@ -1,4 +1,4 @@
-// The counters. They are exact under threads, and a count takes no lock of its own.
+// The counters. They are exact under threads.
 #pragma once
 
 #include <array>
@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "heap/mutex.h"
 #include "heap/types.h"
 
 namespace torchkeel {
@@ -70,9 +71,11 @@ class Ledger {
   Table<std::int64_t> levels() const;
   void hand_out_peaks();
 
-  // The rows that small tensors change share a cache line, apart from the seldom written peaks.
-  alignas(64) Table<std::atomic<std::int64_t>> current_{};
-  alignas(64) Table<std::atomic<std::int64_t>> recent_peaks_{};  // since hand_out_peaks()
+  // One lock is cheaper than an atomic update of each of a tensor's six levels. It shares a cache
+  // line with those of small tensors, apart from the seldom written peaks.
+  alignas(64) Mutex mutex_;
+  Table<std::atomic<std::int64_t>> current_{};
+  alignas(64) Table<std::int64_t> recent_peaks_{};  // since hand_out_peaks()
   std::vector<Lane> lanes_;
 
   Table<std::int64_t> peaks_{};  // since the last reset

@@ -21,27 +21,34 @@ PageArena::PageArena(System& system, Accounts& accounts)
               {system, Pool::large, GiB}}} {}
 
 Grant PageArena::allocate(std::size_t requested, Effort effort) {
-  return allocate_in(zone_for(pool_for(requested)), requested, effort);
+  BlockMap::Block* block = parked_.take(block_size(requested));
+  if (!block) return allocate_in(zone_for(pool_for(requested)), requested, effort);
+  block->requested = requested;
+  unpoison(block->range);
+  return block->range.begin;
 }
 
-std::size_t PageArena::find(Address address) {
-  for (const Pool pool : {Pool::small, Pool::large}) {
-    if (const auto* block = zone_for(pool).map.used_at(address)) return block->requested;
-  }
-  return 0;
+BlockMap::Block* PageArena::find(Address address) {
+  BlockMap::Block* small = zone_for(Pool::small).map.live_at(address);
+  return small ? small : zone_for(Pool::large).map.live_at(address);
 }
 
-void PageArena::free(Allocation allocation) {
-  const Range block = Range::at(allocation.address, block_size(allocation.requested));
-  poison(block);
-  zone_for(pool_for(allocation.requested)).map.assign(block, State::free);
+void PageArena::free(BlockMap::Block& block) {
+  poison(block.range);
+  if (pool_for(block.requested) == Pool::small) return parked_.park(block);
+  zone_for(Pool::large).map.assign(block.range, State::free);
 }
 
 Grant PageArena::allocate_slab(std::size_t size, Effort effort) {
-  return allocate_in(slab_zone(), size, effort);
+  const Grant grant = allocate_in(slab_zone(), size, effort);
+  if (grant) slab_bytes_ += size;
+  return grant;
 }
 
-void PageArena::free_slab(Range slab) { slab_zone().map.assign(slab, State::free); }
+void PageArena::free_slab(Range slab) {
+  slab_zone().map.assign(slab, State::free);
+  slab_bytes_ -= slab.size();
+}
 
 void PageArena::punch_slab(Range unused) { punch(slab_zone(), unused); }
 
@@ -51,10 +58,10 @@ Refusal PageArena::refill_slab(Range slab, Effort effort) {
 
 Grant PageArena::allocate_in(Zone& zone, std::size_t requested, Effort effort) {
   const std::size_t size = block_size(requested);
-  const auto hit = zone.map.best_fit(State::free, size);
+  const auto hit = best_fit(zone, size);
   const auto block = hit ? Range::at(hit->begin, size) : zone.place(size, holes_);
   if (!block) return Refusal::system;
-  if (!hit || holes_.size() > 0) {
+  if (!hit || holes_.size_in(block->outer(base_page_)) > 0) {
     const Refusal refusal = back(zone, *block, *zone.vacancies(*block), effort);
     if (refusal != Refusal::none) return refusal;
   }
@@ -63,10 +70,21 @@ Grant PageArena::allocate_in(Zone& zone, std::size_t requested, Effort effort) {
   return block->begin;
 }
 
+// After a miss nothing is parked, so every free page can serve the new block.
+std::optional<Range> PageArena::best_fit(Zone& zone, std::size_t size) {
+  const auto hit = zone.map.best_fit(State::free, size);
+  if (hit || parked_.empty()) return hit;
+  settle();
+  return zone.map.best_fit(State::free, size);
+}
+
 // Puts memory behind all of `block`: its holes, and the `missing` huge pages.
 Refusal PageArena::back(Zone& zone, Range block, std::vector<Range> missing, Effort effort) {
   const Range touched = block.outer(base_page_);
-  const Range wanted = effort == Effort::normal ? block.outer(kHugePage) : touched;
+  // Most programs need a few slabs, and would leave a huge page for them nearly empty.
+  const bool is_first_slab = &zone == &slab_zone() && slab_bytes_ == 0;
+  const Range wanted =
+      effort == Effort::normal && !is_first_slab ? block.outer(kHugePage) : touched;
   const auto donors = find_idle(total_size(missing), block.outer(kHugePage));
 
   std::size_t taken = holes_.size_in(touched), recycled = 0;
@@ -203,6 +221,7 @@ void PageArena::release_address_space() {
 
 // Shared with a child, each cached page would be copied at the parent's next write, and split.
 void PageArena::before_fork() {
+  settle();
   wiped_on_fork_ = find_idle(idle_bytes());
   for (const IdlePages& idle : wiped_on_fork_) system_.wipe_on_fork(idle.range, true);
 }
@@ -235,7 +254,7 @@ std::vector<Allocation> PageArena::allocations() const {
   std::vector<Allocation> found;
   for (const Zone* zone : {&zones_[1], &zones_[2]}) {
     for (const auto& [address, block] : zone->map.blocks()) {
-      if (block.state == State::used) found.push_back({address, block.requested});
+      if (block.requested != 0) found.push_back({address, block.requested});
     }
   }
   return found;

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "heap/arena.h"
+#include "heap/parked_blocks.h"
 #include "heap/range_set.h"
 #include "heap/zone.h"
 
@@ -17,8 +18,9 @@ class PageArena final : public Arena {
   PageArena(System& system, Accounts& accounts);
 
   Grant allocate(std::size_t requested, Effort effort) override;
-  std::size_t find(Address address) override;
-  void free(Allocation allocation) override;
+  BlockMap::Block* find(Address address) override;
+  void free(BlockMap::Block& block) override;
+  void settle() override { parked_.free_all(); }
 
   // Slabs have a zone of their own, where their one size keeps them aligned to it.
   Grant allocate_slab(std::size_t size, Effort effort);
@@ -46,6 +48,7 @@ class PageArena final : public Arena {
   };
 
   Grant allocate_in(Zone& zone, std::size_t requested, Effort effort);
+  std::optional<Range> best_fit(Zone& zone, std::size_t size);
   Refusal back(Zone& zone, Range block, std::vector<Range> missing, Effort effort);
   bool commit(const std::vector<Range>& missing);
   void move_in(const IdlePages& donor, Zone& zone, std::vector<Range>& missing);
@@ -64,6 +67,8 @@ class PageArena final : public Arena {
   Accounts& accounts_;
   const std::size_t base_page_;
   std::array<Zone, 3> zones_;
+  ParkedBlocks parked_{zone_for(Pool::small).map};
+  std::size_t slab_bytes_ = 0;
   RangeSet holes_;     // base pages, within committed huge pages, that were given back
   RangeSet moved_in_;  // huge pages that each may cost the kernel a mapping of their own
   std::vector<IdlePages> wiped_on_fork_;

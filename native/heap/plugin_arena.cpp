@@ -21,16 +21,15 @@ Grant PluginArena::allocate(std::size_t requested, Effort effort) {
   return grant;
 }
 
-std::size_t PluginArena::find(Address address) {
-  for (const BlockMap& map : maps_) {
-    if (const auto* block = map.used_at(address)) return block->requested;
+BlockMap::Block* PluginArena::find(Address address) {
+  for (BlockMap& map : maps_) {
+    if (auto* block = map.live_at(address)) return block;
   }
-  return 0;
+  return nullptr;
 }
 
-void PluginArena::free(Allocation allocation) {
-  BlockMap& map = map_for(pool_for(allocation.requested));
-  const BlockMap::Block& block = *map.used_at(allocation.address);
+void PluginArena::free(BlockMap::Block& block) {
+  BlockMap& map = map_for(pool_for(block.requested));
   Holding& holding = holdings_.at(block.segment);
   map.assign(block.range, holding.inherited ? State::fence : State::free);
   if (--holding.live_blocks > 0) return;

@@ -20,8 +20,8 @@ class PluginArena final : public Arena {
   PluginArena(Plugin plugin, Accounts& accounts);
 
   Grant allocate(std::size_t requested, Effort effort) override;
-  std::size_t find(Address address) override;
-  void free(Allocation allocation) override;
+  BlockMap::Block* find(Address address) override;
+  void free(BlockMap::Block& block) override;
 
   std::size_t idle_bytes() const override { return idle_bytes_; }
   void release_idle(std::size_t bytes) override;

@@ -63,8 +63,8 @@ class Recorder {
   void set_capacity(std::size_t events);
   void clear_events();
 
-  void allocated(Allocation allocation, StackId stack) noexcept;
-  void freed(Address address, StackId stack) noexcept;
+  [[gnu::noinline]] void allocated(Allocation allocation, StackId stack) noexcept;
+  [[gnu::noinline]] void freed(Address address, StackId stack) noexcept;
   void gained(Range range) noexcept;
   void lost(Range range) noexcept;
   void ran_out(std::size_t requested, std::size_t limit, std::size_t available,

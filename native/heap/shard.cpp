@@ -46,7 +46,7 @@ std::size_t Shard::give_back(Slab& slab, Address address) {
   return requested;
 }
 
-void Shard::return_surplus(PageArena& arena) {
+[[gnu::noinline]] void Shard::return_surplus(PageArena& arena) {
   for (const Slab& slab : surplus_) {
     directory_.set(slab.range.begin, nullptr);
     arena.free_slab(slab.range);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <list>
-#include <mutex>
 
+#include "heap/mutex.h"
 #include "heap/page_arena.h"
 #include "heap/slab_directory.h"
 
@@ -28,7 +28,7 @@ class alignas(64) Shard {
   std::vector<Allocation> allocations() const;
 
   const std::size_t index;
-  std::mutex mutex;
+  Mutex mutex;
 
  private:
   using Slabs = std::list<Slab>;

@@ -40,6 +40,7 @@ Library::Library(const std::string& extension)
   verify_allocator();
 
   free_cpu_ = required<Deleter>("_ZN3c108free_cpuEPv");
+  is_profiling_memory_ = required<bool (*)()>("_ZN3c1022memoryProfilingEnabledEv");
   reporter_ = required<void* (*)()>("_ZN3c1025profiledCPUMemoryReporterEv")();
   report_new_ = required<decltype(report_new_)>("_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm");
   report_delete_ =

@@ -55,6 +55,7 @@ class Library {
   void free_stock_block(void* data) const { free_cpu_(data); }
 
   // The profiler's memory view sees only what is reported here.
+  bool is_profiling_memory() const { return is_profiling_memory_(); }
   void report_allocation(void* data, std::size_t size) const { report_new_(reporter_, data, size); }
   void report_free(void* data) const { report_delete_(reporter_, data); }
   void report_out_of_memory(std::size_t size) const { report_oom_(reporter_, size); }
@@ -85,6 +86,7 @@ class Library {
   Allocator* default_allocator_;
   const AllocatorVtable* stock_vtable_;
   Deleter free_cpu_;
+  bool (*is_profiling_memory_)();
   void* reporter_;
   void (*report_new_)(void*, void*, std::size_t);
   void (*report_delete_)(void*, void*);

@@ -3,6 +3,8 @@
 #include <malloc.h>
 #include <pthread.h>
 
+#include <bit>
+#include <cstdlib>
 #include <thread>
 
 #include "heap/housekeeper.h"
@@ -16,12 +18,16 @@ namespace {
 const c10::Library* library = nullptr;
 c10::AllocatorVtable our_vtable;
 std::atomic<bool> active = false;
+// Asking whether the profiler is on takes a sixth of a small tensor's time, so a free doesn't.
+std::atomic<bool> has_profiled = false;
 std::atomic<void (*)(const Shortage&)> shortage_observer = nullptr;
 
 thread_local bool on_trial = false;
 thread_local std::int64_t blocks_on_trial = 0;
 
-std::size_t shard_count() { return std::clamp(2 * std::thread::hardware_concurrency(), 4u, 32u); }
+std::size_t shard_count() {
+  return std::bit_ceil(std::clamp(2 * std::thread::hardware_concurrency(), 4u, 32u));
+}
 
 struct Runtime {
   LinuxSystem system;
@@ -34,13 +40,15 @@ Runtime& runtime = *new Runtime;
 // oneDNN looks the deleter up when it frees, so blocks from before the hook arrive here too.
 void release(void* data) {
   if (!data) return;
-  library->report_free(data);
+  const bool may_be_profiled = has_profiled.load(std::memory_order_relaxed);
+  if (may_be_profiled) library->report_free(data);  // first, or another thread could reuse it
   if (runtime.heap.free(data)) return;
+  if (!may_be_profiled) library->report_free(data);
   if (on_trial) --blocks_on_trial;
   library->free_stock_block(data);
 }
 
-[[noreturn]] void raise(const Shortage& shortage) {
+[[noreturn, gnu::noinline]] void raise(const Shortage& shortage) {
   if (shortage.refusal == Refusal::misaligned) library->throw_error(describe(shortage));
   library->report_out_of_memory(shortage.requested);
   if (const auto observer = shortage_observer.load()) observer(shortage);
@@ -48,16 +56,17 @@ void release(void* data) {
 }
 
 void* allocate_from_heap(std::size_t size) {
-  Shortage failure;
   try {
     void* data = runtime.heap.allocate(size);
     runtime.housekeeper.start_if_needed();
-    if (data) library->report_allocation(data, size);
+    if (data && library->is_profiling_memory()) {
+      has_profiled = true;
+      library->report_allocation(data, size);
+    }
     return data;
-  } catch (Shortage& shortage) {
-    failure = std::move(shortage);
+  } catch (const Shortage& shortage) {
+    raise(shortage);
   }
-  raise(failure);
 }
 
 void* allocate_from_stock(c10::Allocator* allocator, std::size_t size) {
@@ -71,6 +80,15 @@ c10::DataPtr allocate(c10::Allocator* allocator, std::size_t size) {
   // Before activation, and as the last resort inside an OpenMP region.
   if (size > 0 && !data) data = allocate_from_stock(allocator, size);
   return {.data = data, .deleter = release, .context = data};
+}
+
+// glibc keeps more free memory, up to a ceiling, once it has seen a large block freed. Tensors no
+// longer show it one, and without that the kernels' own work buffers would fault in at every call.
+// Unlike mallopt, this leaves a user's MALLOC_ settings in force. The block is never touched.
+void raise_malloc_thresholds() {
+  constexpr std::size_t kJustUnderCeiling = 31 * MiB;
+  void* volatile block = std::malloc(kJustUnderCeiling);
+  std::free(block);
 }
 
 void set_methods(const c10::AllocatorMethods& methods) {
@@ -102,6 +120,7 @@ void activate() {
                    heap().after_fork_in_child();
                    runtime.housekeeper.after_fork_in_child();
                  });
+  raise_malloc_thresholds();
   on_trial = false;
   active = true;
 }

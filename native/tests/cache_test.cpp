@@ -59,6 +59,30 @@ TEST(free_neighbours_merge_and_split_again) {
   CHECK(f.reserved() == 10 * MiB && f.statistics().incidents.page_moves == 0);
 }
 
+TEST(a_small_tensor_gets_the_block_of_its_size_that_was_freed_last) {
+  Fixture f;
+  void* blocks[] = {f.heap.allocate(20'000), f.heap.allocate(20'000), f.heap.allocate(30'000)};
+  for (void* block : blocks) f.heap.free(block);
+  CHECK(f.allocated() == 0 && f.heap.state(false).allocations.empty());
+  CHECK(f.heap.allocate(19'999) == blocks[1]);
+  f.heap.check();
+}
+
+TEST(parked_blocks_never_make_the_heap_grow) {
+  for (const std::size_t size : {MiB, 2 * MiB}) {
+    Fixture f;
+    for (void* block : leave_survivors(f, 512 * KiB, 4, 1)) f.heap.free(block);
+    f.heap.allocate(size);
+    CHECK(f.statistics().stats[kAllPools][kReservedBytes].peak == 2 * MiB);
+  }
+}
+
+TEST(a_few_tiny_tensors_take_no_huge_page) {
+  Fixture f;
+  for (const std::size_t size : {4, 400, 4000}) f.touched(size);
+  CHECK(f.reserved() == 3 * kSlabSize);
+}
+
 TEST(scattered_idle_pages_serve_a_block_that_fits_in_no_gap) {
   for (const bool can_move : {true, false}) {
     Fixture f;

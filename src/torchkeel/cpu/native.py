@@ -4,9 +4,13 @@ import sys
 
 from torchkeel.base.errors import UnsupportedError
 
-__all__ = ["native", "require_heap"]
+__all__ = ["has_heap", "native", "require_heap"]
 
 _why_missing = ""
+
+
+def has_heap() -> bool:
+    return not _why_missing
 
 
 def require_heap() -> None:
@@ -29,7 +33,8 @@ else:
         native = _Missing()
         _why_missing = (
             f"torchkeel's compiled heap can't be loaded ({error}); "
-            "install torchkeel again, with a C++20 compiler at hand"
+            "install a C++20 compiler and Python's headers, then torchkeel again, with "
+            "TORCHKEEL_BUILD_HEAP=1 and pip's --force-reinstall --no-cache-dir"
             if sys.platform == "linux"
             else f"torchkeel's CPU heap needs Linux, and this is {sys.platform}"
         )
