@@ -28,6 +28,7 @@ class Job:
         self.leader = int(os.environ[LEADER])
         # A leader reports for all of the job's processes. Under a shell script there are several.
         self.is_leader = self.leader == self.pid
+        self.has_share = False  # of a budget that was divided
         self.virtual_gpu = os.environ.get(VIRTUAL_GPU)
         self._rank_owner, _, self._taken_rank = os.environ.get(RANK_TAKEN, "").partition(" ")
         self._options_text = os.environ.get(OPTIONS, "{}")

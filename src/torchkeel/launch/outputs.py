@@ -35,8 +35,8 @@ def publish(processes: list[Process], job: Job, known: Mapping[str, str | None])
             written += _write_page(recorded, path)
     if not recorded and job.records:
         tell("nothing was recorded, since no process used the heap")
-    if options.get("divide_among_ranks") and not any(p.local_ranks for p in processes):
-        tell("--divide-among-ranks divided nothing, since no process had a LOCAL_WORLD_SIZE")
+    if options.get("divide_among_ranks") and not any(p.has_share for p in processes):
+        tell("nothing was divided: no process had a LOCAL_WORLD_SIZE when it imported torch")
     if not options.get("quiet"):
         rows = [_row(process) for process in listed]
         tell(*summary_lines(rows, [path for path in written if path != STDOUT]))

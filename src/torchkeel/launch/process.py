@@ -73,7 +73,7 @@ class _Run:
         if options.get("divide_among_ranks"):
             from torchkeel.launch.budget import take_share
 
-            take_share()
+            self._job.has_share = take_share()
         if self._job.pid != os.getpid():  # forked before torch was imported
             return
         self._scope = native.open_scope()

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchkeel.base.ranks import local_rank_count, node_count, own_node, own_rank, restart_count
+from torchkeel.base.ranks import node_count, own_node, own_rank, restart_count
 from torchkeel.base.text import tell
 from torchkeel.launch import shared_folder
 from torchkeel.launch.job import Job
@@ -68,7 +68,7 @@ def _identity(job: Job) -> Record:
         "key": f"{job.pid} {_start_time()}",  # in a long job, process ids come round again
         "pid": job.pid,
         "leader": job.leader,
-        "local_ranks": local_rank_count(),
+        "has_share": job.has_share,
         **({"rank": own_rank(), "node": own_node()} if job.is_rank else {}),
     }
 

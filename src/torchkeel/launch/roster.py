@@ -14,7 +14,7 @@ class Process:
     leader: int
     rank: int | None = None  # None for a rank's children too
     node: int | None = None
-    local_ranks: int | None = None
+    has_share = False
     is_announced = False  # as a rank, when it imported torch
     restarts: int | None = None  # as torchrun counts them
 
