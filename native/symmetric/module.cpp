@@ -1,11 +1,14 @@
 // torchkeel.symmetric_memory._native. Its types are in _native.pyi. It trusts its caller's
 // addresses.
+#include <fcntl.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstring>
 
 #include "symmetric/board.h"
@@ -41,13 +44,33 @@ class ReleasedGil {
 
 using WithoutGil = nb::call_guard<ReleasedGil>;
 
+[[noreturn]] void raise_os_error(int number) {
+  errno = number;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw nb::python_error();
+}
+
+// An anonymous file whose size can't change. Conda builds Python against a C library that has
+// neither this call nor these constants.
+int create_file(off_t size) {
+  constexpr unsigned kCloseOnExec = 1, kAllowSealing = 2;
+  constexpr int kAddSeals = 1033, kSealShrink = 2, kSealGrow = 4;
+  const auto descriptor =
+      static_cast<int>(syscall(SYS_memfd_create, "torchkeel", kCloseOnExec | kAllowSealing));
+  if (descriptor < 0) raise_os_error(errno);
+  if (ftruncate(descriptor, size) != 0 ||
+      fcntl(descriptor, kAddSeals, kSealShrink | kSealGrow) != 0) {
+    const int number = errno;
+    close(descriptor);
+    raise_os_error(number);
+  }
+  return descriptor;
+}
+
 // Python's mmap would hold a descriptor for each buffer of each peer.
 Address map(int descriptor, std::size_t size) {
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  if (address == MAP_FAILED) {
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw nb::python_error();
-  }
+  if (address == MAP_FAILED) raise_os_error(errno);
   return reinterpret_cast<Address>(address);
 }
 
@@ -82,6 +105,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // they would be printed into the user's program
   module.attr("MAILBOX_SIZE") = sizeof(Mailbox);
 
+  module.def("create_file", create_file);
   module.def("map", map);
   module.def(
       "unmap", [](Address start, std::size_t size) { munmap(at(start), size); }, WithoutGil());

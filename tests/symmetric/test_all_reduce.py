@@ -122,8 +122,10 @@ def test_layouts_and_arguments(rank, size):
     ]:
         with pytest.raises(torchkeel.UsageError, match=rf"no all_reduce\({op}\) of"):
             symm.all_reduce(tensor, op)
-    with pytest.raises(torchkeel.UsageError, match="reductions are sum, avg"):
+    with pytest.raises(torchkeel.UsageError, match="bxor"):
         symm.all_reduce(torch.ones(2), dist.ReduceOp.BXOR)
+    with pytest.raises(TypeError, match="expected a ReduceOp"):
+        symm.all_reduce(torch.ones(2), dist.group.WORLD)
     with pytest.raises(torchkeel.UsageError, match="is for the CPU"):
         symm.all_reduce(torch.ones(2, device="meta"))
     with pytest.raises(TypeError, match="process group or its name"):
@@ -152,7 +154,7 @@ def test_autograd(rank, size):
 
 
 @on_ranks(2)
-def test_compiled_calls_are_neither_dropped_nor_merged(rank, size):
+def test_compiled_calls_are_not_dropped(rank, size):
     def step(x, y):
         symm.all_reduce(x + 1, dist.ReduceOp.MAX)  # unused on this rank, but the other one waits
         symm.all_reduce(y)

@@ -18,8 +18,8 @@ def exchange(group: dist.ProcessGroup, text: str) -> list[str]:
     row = text.encode().ljust(topics.MAX_BYTES, b"\0")
     # A fake backend, which moves nothing, thus seems to have heard our own text from everyone.
     sent, heard = bytearray(row * group.size()), bytearray(row * group.size())
-    tensors = [torch.frombuffer(rows, dtype=torch.uint8) for rows in (heard, sent)]
-    _finish(lambda: dist.all_to_all_single(*tensors, group=group, async_op=True))
+    inbox, outbox = (torch.frombuffer(rows, dtype=torch.uint8) for rows in (heard, sent))
+    _finish(lambda: dist.all_to_all_single(inbox, outbox, group=group, async_op=True))
     starts = range(0, len(heard), len(row))
     return [heard[at : at + len(row)].rstrip(b"\0").decode(errors="replace") for at in starts]
 

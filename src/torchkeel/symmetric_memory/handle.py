@@ -203,7 +203,7 @@ def rendezvous(tensor: torch.Tensor, group: Group) -> SymmetricMemory:
     if segment is None or (window := find_window(segment, peers)) is None:
         with peers.collective():
             segment, window = open_window(tensor, peers)
-    handle: SymmetricMemory | None = window.handle and window.handle()
+    handle: SymmetricMemory | None = window.handle() if window.handle else None
     if handle is None:
         handle = SymmetricMemory(peers, segment, window)
         window.handle = weakref.ref(handle)

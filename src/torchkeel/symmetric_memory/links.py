@@ -110,6 +110,7 @@ def host_identity() -> str:
     if not compiled.is_available():
         return ""
     try:
+        os.close(compiled.native.create_file(0))  # a sandbox may forbid it
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         spaces = [os.readlink(f"/proc/self/ns/{space}") for space in ("ipc", "mnt", "net")]
     except OSError:

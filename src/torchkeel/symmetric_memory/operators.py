@@ -12,14 +12,6 @@ from torchkeel.symmetric_memory import _torch, reduction
 from torchkeel.symmetric_memory.peers import Group, resolve
 from torchkeel.symmetric_memory.tensors import describe
 
-_OPERATIONS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.PRODUCT: "product",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-}
-
 # If the group were called `group_name`, Inductor would allocate the input itself, and on CUDA.
 _library = torch.library.Library("torchkeel", "FRAGMENT")
 _library.define("all_reduce(Tensor input, str reduce_op, str group) -> Tensor")
@@ -49,10 +41,10 @@ def all_reduce(tensor: torch.Tensor, op: Any = "sum", group: Group = None) -> to
 
 
 def _name_of(op: Any) -> str:
-    for known, name in _OPERATIONS.items():
-        if op == known:
-            return name
-    raise UsageError(f"the reductions are {', '.join(_OPERATIONS.values())}; not {op}")
+    kind = getattr(op, "op", op)  # ReduceOp(ReduceOp.SUM) wraps one
+    if not isinstance(kind, dist.ReduceOp.RedOpType):
+        raise TypeError(f"expected a ReduceOp or its name, not {type(op).__name__}")
+    return kind.name.lower()
 
 
 def into_new(input: torch.Tensor, reduce_op: str, group: str) -> torch.Tensor:

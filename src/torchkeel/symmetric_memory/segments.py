@@ -43,7 +43,8 @@ class Mapping:
         memory = (ctypes.c_ubyte * self.size).from_address(self.address)
         memory.owner = self  # type: ignore[attr-defined]
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape)
+        # Without strides it is contiguous.
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, ())
 
 
 class Segment(Mapping):
@@ -60,13 +61,9 @@ class Segment(Mapping):
             raise _out_of_memory(size, _SHORTAGES[error.errno]) from None
 
     def _create(self, size: int) -> None:
-        import fcntl
-
         with contextlib.ExitStack() as undo:
-            self.descriptor = os.memfd_create("torchkeel", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.descriptor = native.create_file(size)
             undo.callback(os.close, self.descriptor)
-            os.ftruncate(self.descriptor, size)
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             super().__init__(self.descriptor, size)
             undo.callback(self._cleanup.close)  # at once, though a traceback may hold on to us
             heap.adopt(self.address, size)
