@@ -6,7 +6,9 @@ ends it. Inputs that reached new code are kept in the same folder, for the next 
 
 import argparse
 import os
+import shutil
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -33,6 +35,10 @@ def main():
     (folder / "words").write_text("".join(f'"{word}"\n' for word in escaped) or '"\\x00"\n')
     for stale in folder.glob("fault-*"):
         stale.unlink()
+    # libFuzzer exits without Python's clean-up, so the next run does that.
+    shutil.rmtree(scratch := folder / "scratch", ignore_errors=True)
+    scratch.mkdir()
+    tempfile.tempdir = str(scratch)
 
     def try_input(data):
         try:

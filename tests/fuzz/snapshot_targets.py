@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import pickle
+import zlib
 
 from fuzz import edits
 from fuzz.text_targets import inert_output, saved, scratch
@@ -25,7 +26,7 @@ from torchkeel.snapshots.writing import to_dict
 
 _CONFS = (None, None, None, *map(Settings.parse, SETTINGS))
 _CARDS = (None, None, Card(60 * MIB), Card(1100 * MIB, "a card"), Card(200 * MIB, "an XPU", "xpu"))
-_FULLY_ONE_IN = 16  # the views and tuning are slow
+_FULLY_ONE_IN = 32  # the views and tuning are slow
 
 
 def snapshot_file(data):
@@ -49,13 +50,14 @@ class _Unpickler(pickle._Unpickler):
 
 def edited_snapshot(data):
     """A snapshot that is sound but for a few edits. The first bytes choose what is done with it."""
-    (sample, conf, card, effort), script = data[:4].ljust(4, b"\0"), data[4:]
+    (sample, conf, card), script = data[:3].ljust(3, b"\0"), data[3:]
     with contextlib.suppress(TorchkeelError):
         explain_and_replay(
             from_dict(edits.edited(sample, script)),
             _CONFS[conf % len(_CONFS)],
             _CARDS[card % len(_CARDS)],
-            fully=effort % _FULLY_ONE_IN == 1,
+            # By a hash, or the fuzzer would learn to ask for it every time.
+            fully=zlib.crc32(data) % _FULLY_ONE_IN == 0,
         )
 
 

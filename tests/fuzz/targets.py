@@ -98,6 +98,6 @@ TARGETS = {
     ),
     "edited_snapshot": Target(
         snapshot_targets.edited_snapshot,
-        [bytes([n, n, n, n]) + edits.EDIT.pack(n, 37 * n, n) for n in range(len(edits.samples()))],
+        [bytes([n, n, n]) + edits.EDIT.pack(n, 37 * n, n) for n in range(len(edits.samples()))],
     ),
 }

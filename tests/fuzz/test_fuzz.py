@@ -43,7 +43,7 @@ EDIT = st.builds(edits.EDIT.pack, st.integers(0, 0xFF), WORD, WORD)
 
 
 @settings(max_examples=EXAMPLES * 3)
-@given(st.binary(min_size=4, max_size=4), st.lists(EDIT, min_size=1, max_size=edits.MAX_EDITS))
+@given(st.binary(min_size=3, max_size=3), st.lists(EDIT, min_size=1, max_size=edits.MAX_EDITS))
 def test_an_edited_snapshot_is_explained_and_replayed_or_refused(choices, script):
     snapshot_targets.edited_snapshot(choices + b"".join(script))
 

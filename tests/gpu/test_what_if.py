@@ -1,8 +1,11 @@
 """What a replay concludes, and what it declines to."""
 
+from itertools import pairwise
+
 import pytest
 
-from gpu.programs import FRAGMENTING, Machine, malloc
+from gpu.programs import FRAGMENTING, Machine, malloc, random_program
+from torchkeel.analysis.devices import analyse
 from torchkeel.gpu.replay.session import replay
 from torchkeel.gpu.replay.what_if import Card, Verdict
 from torchkeel.gpu.settings import MIB, Settings
@@ -159,3 +162,17 @@ def test_tuning_keeps_the_users_fraction_and_knows_what_xpu_heeds():
         len(replay(record(GROWING), None, Card(1 << 30, backend="xpu"), tuned=True).tuning.trials)
         == 2
     )
+
+
+@pytest.mark.parametrize("seed", [104993, *range(8)])  # the first needs a second segment
+def test_on_a_tight_card_expandable_segments_never_overlap(seed):
+    program = random_program(seed, 200, ["streams", "flushes", "pools"])
+    snapshot = record(program, text=f"{EXPANDABLE},max_split_size_mb:40")
+    card = Card(543_697_384)
+    result = replay(snapshot, None, card)
+    replayed, [outcome] = result.snapshot(), [each.outcome for each in result.result.devices]
+    for lower, upper in pairwise(replayed.segments_of(0)):
+        assert lower.address + lower.total_size <= upper.address
+    [device] = analyse(replayed)
+    assert device.peak_allocated_bytes == outcome.peak_allocated
+    assert device.peak_reserved_bytes == outcome.peak_reserved

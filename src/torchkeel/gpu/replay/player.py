@@ -225,6 +225,7 @@ class _RecordedDriver(Driver):
         # Invented addresses lie above those of any 48-bit address space.
         super().__init__(setup.total or _UNKNOWN_TOTAL, setup.capacity or _UNBOUNDED, base=1 << 56)
         self.offer: Event | None = None
+        self._as_recorded = setup.as_recorded
         held = [] if setup.repack else script.start.held
         self._ends = SortedDict(
             (h.address, h.address + h.size) for h in held if not h.is_expandable
@@ -232,7 +233,8 @@ class _RecordedDriver(Driver):
 
     def place(self, size: int, expandable: bool) -> int:
         offer, self.offer = self.offer, None
-        if offer is not None and expandable and offer.action == "segment_map":
+        # Under other conditions we may need a segment where the real one only grew.
+        if offer is not None and expandable and offer.action == "segment_map" and self._as_recorded:
             return offer.address
         if offer is None or expandable or not self._is_free(offer.address, size):
             address = super().place(size, expandable)
