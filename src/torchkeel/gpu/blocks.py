@@ -36,7 +36,7 @@ class Block:
         "state",
     )
 
-    key: tuple[int, int, int, Block]  # its place among the free blocks, while it is one
+    key: int  # its place among the free blocks, while it is one
     cached_at: int  # the pool's count of lookups when it became one
 
     def __init__(self, segment: Segment, address: int, size: int, state: str) -> None:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torchkeel.gpu.blocks import Block
 
-    Key = tuple[int, int, int, Block]
-
 _MAX_CHUNK = 512
+# A key is a block's size, its segment's rank and its address, in one number. A tuple of the three
+# is slower to compare, and in a long list each of its parts is another miss in the CPU's cache.
+_RANK_SHIFT, _SIZE_SHIFT = 90, 130
 
 
 class FreeList:
@@ -20,28 +21,31 @@ class FreeList:
     This is the inner loop of a replay, and sortedcontainers' SortedList takes twice as long here.
     """
 
-    __slots__ = ("_bounds", "_chunks")
+    __slots__ = ("_blocks", "_bounds", "_chunks")
 
     def __init__(self) -> None:
-        self._chunks: list[list[Key]] = [[]]  # only a sole chunk can be empty
-        self._bounds: list[
-            tuple[int, int, int]
-        ] = []  # the least key that each chunk but the first may hold
+        self._blocks: dict[int, Block] = {}
+        self._chunks: list[list[int]] = [[]]  # only a sole chunk can be empty
+        self._bounds: list[int] = []  # the least key that each chunk but the first may hold
 
     def add(self, block: Block) -> None:
-        block.key = key = (block.size, block.segment.rank, block.address, block)
-        block.cached_at = block.segment.cache.pool.lookups
+        segment = block.segment
+        block.key = key = (
+            (block.size << _SIZE_SHIFT) + (segment.rank << _RANK_SHIFT) + block.address
+        )
+        block.cached_at = segment.cache.pool.lookups
+        self._blocks[key] = block
         index = bisect(self._bounds, key)
         chunk = self._chunks[index]
         insort(chunk, key)
         if len(chunk) > _MAX_CHUNK:
             half = _MAX_CHUNK // 2
-            self._bounds.insert(index, chunk[half][:3])
+            self._bounds.insert(index, chunk[half])
             self._chunks[index : index + 1] = chunk[:half], chunk[half:]
 
     def remove(self, block: Block) -> None:
         key = block.key
-        del block.key  # a cycle, which would leave merged blocks to the collector
+        del self._blocks[key]
         index = bisect(self._bounds, key)
         chunk = self._chunks[index]
         del chunk[bisect_left(chunk, key)]
@@ -49,18 +53,18 @@ class FreeList:
             del self._chunks[index], self._bounds[max(index - 1, 0)]
 
     def best_fit(self, size: int) -> Block | None:
-        probe = (size,)
+        probe = size << _SIZE_SHIFT
         index = bisect(self._bounds, probe)
         chunk = self._chunks[index]
         position = bisect_left(chunk, probe)
         if position < len(chunk):
-            return chunk[position][3]
-        return self._chunks[index + 1][0][3] if index < len(self._bounds) else None
+            return self._blocks[chunk[position]]
+        return self._blocks[self._chunks[index + 1][0]] if index < len(self._bounds) else None
 
     def at_least(self, size: int) -> Iterator[Block]:
         """The blocks from the best fit on. The list must not change meanwhile."""
-        probe = (size,)
+        probe = size << _SIZE_SHIFT
         for index in range(bisect(self._bounds, probe), len(self._chunks)):
             chunk = self._chunks[index]
             for position in range(bisect_left(chunk, probe), len(chunk)):
-                yield chunk[position][3]
+                yield self._blocks[chunk[position]]
