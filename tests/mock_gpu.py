@@ -1,5 +1,8 @@
 """Makes PyTorch's own probes answer as the card of a profile would. It computes nothing."""
 
+import contextlib
+import itertools
+import threading
 from types import SimpleNamespace
 
 import torch
@@ -60,3 +63,58 @@ def _properties(profile):
         gcnArchName=profile.architecture + suffix if profile.backend == "rocm" else profile.product,
         multi_processor_count=profile.multi_processor_count,
     )
+
+
+def pretend_streams(patch, module, count=1):
+    """Gives `torch.cuda` or `torch.xpu` streams and events. Returns the card's state.
+
+    Its events are pending until `card.idle` is set, and `card.log` lists what it was told.
+    """
+    kind = module.__name__.removeprefix("torch.")
+    card = SimpleNamespace(idle=threading.Event(), log=[], index=0, stream_id=0)
+    ids = itertools.count(1)
+
+    class Event:
+        query = staticmethod(card.idle.is_set)
+        synchronize = staticmethod(card.idle.wait)
+
+        def __init__(self, enable_timing=False, blocking=False):
+            self.enable_timing = enable_timing
+
+    class Stream:
+        def __init__(self, device=None, priority=0, *, stream_id=None, **others):
+            self.device_index = others["device_index"] if others else device.index
+            self.device, self.device_type = torch.device(kind, self.device_index), kind
+            self.stream_id = next(ids) if stream_id is None else stream_id
+            self.priority = priority
+
+        def wait_stream(self, other):
+            card.log.append(f"{self.stream_id} waits for {other.stream_id}")
+
+        def record_event(self, event):
+            card.log.append(f"{self.stream_id} records")
+
+        def synchronize(self):
+            card.idle.wait()
+
+    @contextlib.contextmanager
+    def stream(selected):
+        previous, card.stream_id = card.stream_id, selected.stream_id
+        yield
+        card.stream_id = previous
+
+    functions = {
+        "Event": Event,
+        "Stream": Stream,
+        "stream": stream,
+        "current_stream": lambda device: Stream(device, stream_id=card.stream_id),
+        "synchronize": lambda device: card.idle.wait(),
+        "init": lambda: None,
+        "is_available": lambda: True,
+        "device_count": lambda: count,
+        "current_device": lambda: card.index,
+        "set_device": lambda device: setattr(card, "index", device.index),
+    }
+    for name, function in functions.items():
+        patch.setattr(module, name, function)
+    return card

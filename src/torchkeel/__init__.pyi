@@ -43,6 +43,17 @@ from torchkeel.device.limits import (
 )
 from torchkeel.device.measurement import Measurement as Measurement
 from torchkeel.device.measurement import measure as measure
+from torchkeel.device.selection import current_device as current_device
+from torchkeel.device.selection import device_count as device_count
+from torchkeel.device.selection import is_available as is_available
+from torchkeel.device.selection import is_initialized as is_initialized
+from torchkeel.device.selection import set_device as set_device
+from torchkeel.device.streams import Event as Event
+from torchkeel.device.streams import Stream as Stream
+from torchkeel.device.streams import StreamContext as StreamContext
+from torchkeel.device.streams import current_stream as current_stream
+from torchkeel.device.streams import stream as stream
+from torchkeel.device.streams import synchronize as synchronize
 from torchkeel.hardware.capabilities import Capabilities as Capabilities
 from torchkeel.hardware.catalog import device_profiles as device_profiles
 from torchkeel.hardware.catalog import find_profile as find_profile

@@ -16,6 +16,18 @@ if TYPE_CHECKING:
 _open_scopes: list[AcceleratorPeakScope] = []
 
 
+def started(device: torch.device) -> torch.device:
+    """Starts a GPU's runtime. A device without an index gets that of the current one."""
+    import torch
+
+    module = getattr(torch, device.type)
+    if not module.is_available():
+        raise UnsupportedError(f"no {device.type} device is available to this PyTorch")
+    module.init()
+    index: int | None = device.index
+    return torch.device(device.type, module.current_device()) if index is None else device
+
+
 class AcceleratorPeakScope:
     """PyTorch keeps one peak, so every open scope takes note of it before we reset it."""
 
@@ -38,14 +50,14 @@ class AcceleratorPeakScope:
 class AcceleratorBackend:
     def __init__(self, device: torch.device) -> None:
         self._type = device.type
-        self._chosen_index: int | None = device.index
+        self._device = device
 
     @property
     def name(self) -> str:
         return f"{self._type}:{self._index()}"
 
     def statistics(self) -> dict[str, Any]:
-        stats: dict[str, Any] = self._call("memory_stats_as_nested_dict", self._chosen_index)
+        stats: dict[str, Any] = self._call("memory_stats_as_nested_dict", self._device.index)
         return stats
 
     def reset_peaks(self) -> None:
@@ -117,12 +129,8 @@ class AcceleratorBackend:
 
     def _index(self) -> int:
         """Starts the device's runtime, and stays with the device that is current now."""
-        if not self._call("is_available"):
-            raise UnsupportedError(f"no {self._type} device is available to this PyTorch")
-        self._call("init")
-        if self._chosen_index is None:
-            self._chosen_index = int(self._call("current_device"))
-        return self._chosen_index
+        self._device = started(self._device)
+        return self._device.index
 
     def _call(self, name: str, *arguments: object) -> Any:
         return _torch.memory_function(self._type, name)(*arguments)

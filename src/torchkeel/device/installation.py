@@ -31,7 +31,11 @@ def install() -> None:
             return
         chosen = settings.Settings()
         hook.take_over(lambda: _apply(chosen))
+        # Not earlier: importing it takes a PyTorch that we serve.
+        from torchkeel.device.torch_cpu_streams import extend_torch_cpu_streams
+
         extend_torch_cpu()
+        extend_torch_cpu_streams()
         extend_torch_symmetric_memory()
         _installed = True
 

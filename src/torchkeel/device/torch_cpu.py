@@ -1,4 +1,4 @@
-"""Adds the memory API to `torch.cpu`, bound to the CPU. It is our only patch to Python in torch."""
+"""Adds the memory API to `torch.cpu`, bound to the CPU."""
 
 import functools
 import inspect
