@@ -98,6 +98,8 @@ def execute(arguments: argparse.Namespace) -> ExitCode:
         world_size=arguments.world_size,
     )
     plan = judge(supervise(request), profile)
+    if arguments.rank and plan.usages and not plan.usages[0].evidence.world_size:
+        tell("--rank had no effect, since no launcher started the program; add --world-size")
     _write_outputs(plan, arguments)
     if plan.outcome.stop.reason == "signal":
         return ExitCode.INTERRUPTED

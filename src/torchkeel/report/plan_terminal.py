@@ -156,7 +156,8 @@ def _other_cards(plan: Description) -> str:
             return "Add --keep-going to learn how much it needs, and which cards have that."
         return "The program didn't get far enough to show all that it needs."
     if not cards:
-        return "No single card of `torchkeel devices` has that much."
+        more = " If the job shards its state, try a larger --world-size." * bool(plan["world_size"])
+        return f"No single card of `torchkeel devices` has that much.{more}"
     return f"These have room: {', '.join(cards)}. Plan again for one, since kernels differ by card."
 
 

@@ -112,7 +112,8 @@ class Witness:
         used = {card: peak for card in range(gpu.device_count) if (peak := gpu.peak_reserved(card))}
         # A program that has hidden all cards but its own knows that one as cuda:0.
         sees_one = re.fullmatch(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-        used.pop(0 if sees_one else rank % gpu.device_count, None)
+        own = rank % gpu.device_count
+        used.pop(0 if sees_one and own not in used else own, None)
         return used
 
     def _first_events(self) -> list[int]:

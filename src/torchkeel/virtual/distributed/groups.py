@@ -46,7 +46,7 @@ class Groups:
         if group in self._connected or group.size() == 1:
             return
         live = _torch.live_groups()
-        if group in live and "cuda:gloo" not in dist.get_backend_config(group):
+        if group in live and "cuda:nccl" in dist.get_backend_config(group):
             self._connected = {group, *self._connected.intersection(live)}
             self.most_communicators = max(self.most_communicators, len(self._connected))
 

@@ -48,7 +48,8 @@ class _Objects:
     def broadcast(self, group: dist.ProcessGroup, call: Arguments) -> None:
         if (root := _root(group, call, "src")) != group.rank():
             sender = dist.get_global_rank(group, root)
-            self._findings.guess("value", f"objects from rank {sender}, left as they were here")
+            text = f"objects from rank {sender} never came; a plan with --rank {sender} has them"
+            self._findings.guess("value", text)
 
     def scatter(self, group: dist.ProcessGroup, call: Arguments) -> None:
         if (root := _root(group, call, "src")) != group.rank():
