@@ -1,93 +1,147 @@
 """Compares torchkeel with stock PyTorch and with preloaded allocators, on time and peak RSS.
 
-Every measurement is a fresh process. The contestants take turns within each round, in an order
-that rotates, and each figure is a ratio to stock PyTorch in the same round.
+The contestants are alive together and take single steps in turn, in a random order, so that a slow
+spell of the machine hits all alike. Each round starts fresh processes.
 """
 
 import argparse
+import contextlib
+import ctypes
 import json
-import os
+import random
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from ctypes.util import find_library
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
 
+from contestants import CONTESTANTS, HERE, PEERS, RUN, installed
 from workloads import MODELS, WORKLOADS
 
-WORKLOADS_SCRIPT = str(Path(__file__).with_name("workloads.py"))
-RUN = (str(Path(sys.executable).with_name("torchkeel")), "run", "--quiet")
-TUNED_JEMALLOC = (
-    "oversize_threshold:1,background_thread:true,metadata_thp:auto,"
-    "dirty_decay_ms:-1,muzzy_decay_ms:-1"
-)
+MIN_TURNS = 3
+SETTLE_SECONDS = 0.02  # OpenMP's workers spin for a while after a step
+PR_SET_THP_DISABLE = 41
 
-Sample = dict[str, float]
-Results = dict[str, dict[str, list[Sample]]]  # by workload and contestant, one sample a round
+Step = dict[str, float]  # as workloads.py prints it
+Steps = dict[str, list[Step]]  # by contestant, one for each turn
+Results = dict[str, Steps]  # by workload
 
 
-class Contestant(NamedTuple):
-    command: tuple[str, ...] = (sys.executable,)
-    environment: tuple[tuple[str, str], ...] = ()
-    preload: str | None = None
+class Runner(subprocess.Popen[bytes]):
+    def __init__(self, name: str, workload: str) -> None:
+        contestant = CONTESTANTS[name]
+        command = [*contestant.command, str(HERE / "workloads.py"), workload]
+        pipe = subprocess.PIPE
+        super().__init__(command, env=contestant.environment(), stdin=pipe, stdout=pipe, bufsize=0)
+
+    def answer(self) -> bytes:
+        assert self.stdout
+        return self.stdout.readline() or sys.exit(f"{self.args} failed")
+
+    def step(self) -> Step:
+        assert self.stdin
+        time.sleep(SETTLE_SECONDS)
+        self.stdin.write(b"\n")
+        return dict(json.loads(self.answer()))
 
 
-CONTESTANTS = {
-    "stock": Contestant(),
-    "torchkeel": Contestant(RUN),
-    "stock+THP": Contestant(environment=(("THP_MEM_ALLOC_ENABLE", "1"),)),
-    "tcmalloc": Contestant(preload="tcmalloc_minimal"),
-    "mimalloc": Contestant(preload="mimalloc"),
-    "jemalloc": Contestant(environment=(("MALLOC_CONF", TUNED_JEMALLOC),), preload="jemalloc"),
-}
+def take_turns(names: list[str], workload: str, seconds: float, steps: Steps) -> None:
+    with contextlib.ExitStack() as stack:
+        runners = {name: stack.enter_context(Runner(name, workload)) for name in names}
+        for runner in runners.values():
+            runner.answer()  # it has built its model
+        for runner in runners.values():
+            runner.step()
+        turns, deadline = 0, time.monotonic() + seconds
+        while turns < MIN_TURNS or time.monotonic() < deadline:
+            for name in random.sample(names, len(names)):
+                steps[name].append(runners[name].step())
+            turns += 1
+    print(f"{workload}: {turns} turns", file=sys.stderr)
 
 
-def run_once(contestant: Contestant, workload: str) -> Sample:
-    environment = os.environ | dict(contestant.environment)
-    if contestant.preload:
-        environment["LD_PRELOAD"] = str(find_library(contestant.preload))
-    command = [*contestant.command, WORKLOADS_SCRIPT, workload]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if result.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+def speeds(steps: Steps, name: str, baseline: str) -> list[float]:
+    pairs = zip(steps[name], steps[baseline], strict=True)
+    return [theirs["seconds"] / own["seconds"] for own, theirs in pairs]
 
 
-def run_round(contestants: dict[str, Contestant], workload: str, results: Results) -> None:
-    names = list(contestants)
-    shift = len(results[workload][names[0]]) % len(names)
-    for name in names[shift:] + names[:shift]:
-        sample = run_once(contestants[name], workload)
-        results[workload][name].append(sample)
-        print(f"{workload} on {name}: {sample['seconds']:.4f} s", file=sys.stderr)
+def speed(steps: Steps, name: str, baseline: str) -> float:
+    return statistics.median(speeds(steps, name, baseline))
 
 
-def ratios(samples: list[Sample], baseline: list[Sample], key: str) -> list[float]:
-    """Speed for "seconds", so that more is better; size for anything else."""
-    pairs = zip(samples, baseline, strict=True)
-    return [b[key] / s[key] if key == "seconds" else s[key] / b[key] for s, b in pairs]
+def size(steps: Steps, name: str, baseline: str) -> float:
+    return median(steps[name], "peak_rss_bytes") / median(steps[baseline], "peak_rss_bytes")
 
 
-def print_table(results: Results, names: list[str], key: str, title: str) -> None:
+def median(steps: list[Step], key: str) -> float:
+    return statistics.median(step[key] for step in steps)
+
+
+def over_models(
+    results: Results, ratio: Callable[[Steps, str, str], float], name: str, baseline: str
+) -> float:
+    chosen = [steps for workload, steps in results.items() if workload in MODELS]
+    return statistics.geometric_mean(ratio(steps, name, baseline) for steps in chosen)
+
+
+def print_rows(title: str, header: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n\n| workload | {' | '.join(header)} |\n|---|{'---:|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
+
+
+def mean_rows(
+    results: Results, ratio: Callable[[Steps, str, str], float], names: list[str]
+) -> list[list[str]]:
+    if not results.keys() & MODELS.keys():
+        return []
+    means = [f"**{over_models(results, ratio, name, names[0]):.2f}**" for name in names[1:]]
+    return [["geometric mean of the models", "", *means]]
+
+
+def print_speed(results: Results, names: list[str]) -> None:
     baseline, *others = names
-    print(f"\n{title}, as a ratio to {baseline}: median (least to most)\n")
-    print(f"| workload | {' | '.join(names)} |\n|---|{'---:|' * len(names)}")
-    medians = defaultdict(list)
-    for workload, by_name in results.items():
-        own = statistics.median(sample[key] for sample in by_name[baseline])
-        cells = [f"{own * 1000:.0f} ms" if key == "seconds" else f"{own / 2**20:.0f} MiB"]
+    rows = []
+    for workload, steps in results.items():
+        rows.append([workload, f"{median(steps[baseline], 'seconds') * 1000:.0f} ms"])
         for name in others:
-            spread = ratios(by_name[name], by_name[baseline], key)
-            cells.append(f"{statistics.median(spread):.2f} ({min(spread):.2f}-{max(spread):.2f})")
-            if workload in MODELS:
-                medians[name].append(statistics.median(spread))
-        print(f"| {workload} | {' | '.join(cells)} |")
-    if medians:
-        means = " | ".join(f"**{statistics.geometric_mean(medians[n]):.2f}**" for n in others)
-        print(f"| geometric mean of the models | | {means} |")
+            quartiles = statistics.quantiles(speeds(steps, name, baseline), method="inclusive")
+            rows[-1].append("{1:.2f} ({0:.2f}-{2:.2f})".format(*quartiles))
+    title = f"Speed, as a ratio to {baseline}: median (quartiles)"
+    print_rows(title, names, rows + mean_rows(results, speed, names))
+
+
+def print_size(results: Results, names: list[str]) -> None:
+    baseline, *others = names = [name for name in names if name != "floor"]
+    rows = [
+        [workload, f"{median(steps[baseline], 'peak_rss_bytes') / 2**20:.0f} MiB"]
+        + [f"{size(steps, name, baseline):.2f}" for name in others]
+        for workload, steps in results.items()
+    ]
+    print_rows(f"Peak RSS, as a ratio to {baseline}", names, rows + mean_rows(results, size, names))
+
+
+def print_waste(results: Results, names: list[str]) -> None:
+    rows = []
+    for workload, steps in results.items():
+        worst = max(steps["torchkeel"], key=lambda step: step["peak_reserved_bytes"])
+        allocated, reserved = worst["peak_allocated_bytes"], worst["peak_reserved_bytes"]
+        if workload in MODELS:
+            faults = [f"{median(steps[name], 'faults'):,.0f}" for name in (names[0], "torchkeel")]
+            share = (reserved - allocated) / worst["peak_rss_bytes"]
+            rows.append([workload, *faults, f"{reserved / allocated:.3f}", f"{share:.1%}"])
+    header = [f"{names[0]}: faults", "torchkeel: faults", "reserved / allocated", "excess / RSS"]
+    print_rows("Page faults in a step, and torchkeel's peaks", header, rows)
+
+
+def print_standing(results: Results, names: list[str]) -> None:
+    print("\ntorchkeel against each, turn by turn, over the models:\n")
+    for name in (name for name in names if name != "torchkeel"):
+        line = f"- {name}: {over_models(results, speed, 'torchkeel', name):.3f}x the speed"
+        if name in PEERS:
+            line += f", {over_models(results, size, 'torchkeel', name):.3f}x the peak RSS"
+        print(line)
 
 
 def added_start_up(rounds: int = 21) -> float:
@@ -111,37 +165,43 @@ def added_start_up(rounds: int = 21) -> float:
     return statistics.median(launches) + statistics.median(installs)
 
 
-def available(names: list[str]) -> dict[str, Contestant]:
-    chosen = {}
-    for name in names:
-        contestant = CONTESTANTS[name]
-        if contestant.preload and not find_library(contestant.preload):
-            print(f"Leaving out {name}: lib{contestant.preload} is not installed.", file=sys.stderr)
-        else:
-            chosen[name] = contestant
-    return chosen
+def forgo_huge_pages() -> None:
+    """For this process and its children only."""
+    if ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))) != 0:
+        sys.exit("This kernel can't switch huge pages off for one process.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=20, help="for a workload in a round")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
         "--contestants",
         nargs="+",
         choices=CONTESTANTS,
-        default=list(CONTESTANTS),
+        default=["stock", "torchkeel", "floor", *list(PEERS)[1:]],
         help="the first is the baseline",
     )
+    parser.add_argument("--no-huge-pages", action="store_true")
+    parser.add_argument("--json", type=argparse.FileType("w"), help="write every step here")
     arguments = parser.parse_args()
 
-    contestants = available(arguments.contestants)
+    if arguments.no_huge_pages:
+        forgo_huge_pages()
+    names = installed(arguments.contestants)
     results: Results = defaultdict(lambda: defaultdict(list))
     for _ in range(arguments.rounds):
         for workload in arguments.workloads:
-            run_round(contestants, workload, results)
-    print_table(results, list(contestants), "seconds", "Speed")
-    print_table(results, list(contestants), "peak_rss_bytes", "Peak RSS")
+            take_turns(names, workload, arguments.seconds, results[workload])
+    if arguments.json:
+        json.dump(results, arguments.json)
+
+    print_speed(results, names)
+    print_size(results, names)
+    if "torchkeel" in names and results.keys() & MODELS.keys():
+        print_waste(results, names)
+        print_standing(results, names)
     print(f"\ntorchkeel adds {added_start_up() * 1000:.0f} ms to start-up.")
 
 

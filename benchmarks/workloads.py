@@ -1,12 +1,11 @@
-"""The benchmark's workloads. `python workloads.py NAME` times one and prints the result as JSON.
+"""The benchmark's workloads. Their models have random weights, so nothing is downloaded.
 
-This file knows nothing of torchkeel. The models have random weights, so nothing is downloaded.
+`python workloads.py NAME` takes a step for each line of its input, and prints its figures as JSON.
 """
 
 import json
 import random
 import resource
-import statistics
 import sys
 import threading
 import time
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+
+from networks import GraphNetwork, Recommender, Tagger, UNet
 
 Step = Callable[[], object]
-
-MIN_STEPS, MIN_SECONDS = 3, 2.0
 
 
 def inference(model: Any, *batches: torch.Tensor) -> Step:
@@ -72,6 +72,51 @@ def mobilenetv2_training() -> Step:
     return training(model, optimizer, pixel_values=images, labels=labels)
 
 
+def vit_inference() -> Step:
+    from transformers import ViTConfig, ViTModel
+
+    small = ViTConfig(hidden_size=384, num_attention_heads=6, intermediate_size=1536)
+    return inference(ViTModel(small), torch.randn(8, 3, 224, 224))
+
+
+def llama_training() -> Step:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=8192, num_hidden_layers=4, **sizes))
+    tokens = torch.randint(8192, (2, 512))
+    return training(model, torch.optim.AdamW(model.parameters()), input_ids=tokens, labels=tokens)
+
+
+def regression(model: nn.Module, *inputs: torch.Tensor) -> Step:
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step() -> None:
+        model(*inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def unet_training() -> Step:
+    return regression(UNet(channels=16, depth=3), torch.randn(4, 16, 192, 192))
+
+
+def lstm_training() -> Step:
+    return regression(Tagger(vocabulary=10_000, width=384), torch.randint(10_000, (64, 32)))
+
+
+def recommender_training() -> Step:
+    model = Recommender(tables=16, rows=20_000, width=32)
+    return regression(model, torch.randint(20_000, (16, 4096, 8)))
+
+
+def graph_training() -> Step:
+    model = GraphNetwork(width=64, layers=3)
+    return regression(model, torch.randn(20_000, 64), *torch.randint(20_000, (2, 120_000)))
+
+
 def gpt2_generation() -> Step:
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -106,6 +151,12 @@ MODELS: dict[str, Callable[[], Step]] = {
     "bert-ragged-inference": bert_ragged_inference,
     "gpt2-training": gpt2_training,
     "mobilenetv2-training": mobilenetv2_training,
+    "vit-inference": vit_inference,
+    "llama-training": llama_training,
+    "unet-training": unet_training,
+    "lstm-training": lstm_training,
+    "recommender-training": recommender_training,
+    "graph-training": graph_training,
 }
 WORKLOADS: dict[str, Callable[[], Step]] = {
     **MODELS,
@@ -117,36 +168,26 @@ WORKLOADS: dict[str, Callable[[], Step]] = {
 
 
 def measure(step: Step) -> dict[str, float]:
-    step()
     faults_before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    times: list[float] = []
-    while len(times) < MIN_STEPS or sum(times) < MIN_SECONDS:
-        started = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - started)
-    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults_before
+    started = time.perf_counter()
+    step()
+    seconds = time.perf_counter() - started
     # Not ru_maxrss, which starts from the size of the parent.
     peak_kib = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
-    return {
-        "seconds": statistics.median(times),
+    figures = {
+        "seconds": seconds,
+        "faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults_before,
         "peak_rss_bytes": int(peak_kib) * 1024,
-        "faults_per_step": faults / len(times),
     }
-
-
-def step_on_request(step: Step) -> None:
-    """For lockstep.py: times one step for each line of standard input."""
-    step()
-    for _ in sys.stdin:
-        started = time.perf_counter()
-        step()
-        print(time.perf_counter() - started, flush=True)
+    if hasattr(torch.cpu, "max_memory_reserved"):
+        figures["peak_allocated_bytes"] = torch.cpu.max_memory_allocated()
+        figures["peak_reserved_bytes"] = torch.cpu.max_memory_reserved()
+    return figures
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     chosen = WORKLOADS[sys.argv[1]]()
-    if sys.argv[2:] == ["--on-request"]:
-        step_on_request(chosen)
-    else:
-        print(json.dumps(measure(chosen)))
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        print(json.dumps(measure(chosen)), flush=True)

@@ -1,0 +1,62 @@
+"""The ways to run a PyTorch program that the benchmarks compare."""
+
+import os
+import subprocess
+import sys
+from ctypes.util import find_library
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+RUN = (str(Path(sys.executable).with_name("torchkeel")), "run", "--quiet")
+# Waiting for its turn would look like idleness to the heap.
+PATIENT_RUN = (*RUN, "--idle-seconds", "never")
+TUNED_JEMALLOC = (
+    "oversize_threshold:1,background_thread:true,metadata_thp:auto,"
+    "dirty_decay_ms:-1,muzzy_decay_ms:-1"
+)
+
+
+class Contestant(NamedTuple):
+    command: tuple[str, ...] = (sys.executable,)
+    settings: tuple[tuple[str, str], ...] = ()
+    preload: str | None = None
+
+    def library(self) -> str | None:
+        return built_floor() if self.preload == "floor" else find_library(str(self.preload))
+
+    def environment(self) -> dict[str, str]:
+        preloaded = {"LD_PRELOAD": str(self.library())} if self.preload else {}
+        return os.environ | dict(self.settings) | preloaded
+
+
+PEERS = {
+    "stock": Contestant(),
+    "stock+THP": Contestant(settings=(("THP_MEM_ALLOC_ENABLE", "1"),)),
+    "tcmalloc": Contestant(preload="tcmalloc_minimal"),
+    "mimalloc": Contestant(preload="mimalloc"),
+    "jemalloc": Contestant(settings=(("MALLOC_CONF", TUNED_JEMALLOC),), preload="jemalloc"),
+}
+CONTESTANTS = {
+    **PEERS,
+    "torchkeel": Contestant(PATIENT_RUN),
+    "floor": Contestant(preload="floor"),
+    "limited": Contestant((*PATIENT_RUN, "--memory-fraction", "0.9")),
+    "recorded": Contestant((*PATIENT_RUN, "--record", os.devnull)),
+}
+
+
+def built_floor() -> str:
+    source, library = HERE / "floor.cpp", HERE.parent / "build" / "floor.so"
+    if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
+        library.parent.mkdir(exist_ok=True)
+        options = ["-std=c++20", "-O2", "-shared", "-fPIC"]
+        subprocess.run(["c++", *options, source, "-o", library], check=True)
+    return str(library.resolve())
+
+
+def installed(names: list[str]) -> list[str]:
+    missing = [n for n in names if CONTESTANTS[n].preload and not CONTESTANTS[n].library()]
+    for name in missing:
+        print(f"Leaving out {name}, which is not installed.", file=sys.stderr)
+    return [name for name in names if name not in missing]
