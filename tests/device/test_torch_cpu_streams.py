@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import torchkeel
@@ -20,6 +21,16 @@ def test_the_cpu_is_one_device_that_is_always_there():
     torchkeel.set_device("cpu")
     for name in ("is_available", "is_initialized", "device_count", "current_device"):
         assert getattr(torchkeel, name)("cpu") == getattr(torch.cpu, name)()
+
+
+def test_streams_and_events_are_of_both_families():
+    for name in ("Stream", "Event"):
+        ours, pytorchs = getattr(torchkeel, name), getattr(torch.cpu, name)
+        assert isinstance(ours(device="cpu"), ours)
+        assert isinstance(ours(device="cpu"), pytorchs)
+        assert not isinstance(name, ours)
+        with pytest.raises(TypeError, match=f"subclass torch.cpu.{name}"):
+            type("Mine", (ours,), {})
 
 
 def test_pytorch_still_has_the_private_names_that_streams_use():

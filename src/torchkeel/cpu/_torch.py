@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 
 TYPE_CHECKING = False  # `run` imports this before the program starts, and typing is slow
@@ -22,10 +23,11 @@ def extension_path() -> str:
 
 def never_compiled(function: Function) -> Function:
     """As `torch.compiler.disable`, but without a wrapper, and without a second to import Dynamo."""
-    frames = sys.modules["torch._C"]._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True
+    vars(function)["_torchdynamo_disable"] = True  # so it is not inlined into its caller's graph
+    with contextlib.suppress(KeyError, AttributeError):  # then Dynamo tries it, and gives up
+        frames = sys.modules["torch._C"]._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 

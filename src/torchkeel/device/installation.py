@@ -24,6 +24,7 @@ def install() -> None:
     import torch  # noqa: F401 (outside the lock, since under `run` this import calls us again)
 
     from torchkeel.device.torch_cpu import extend_torch_cpu
+    from torchkeel.device.torch_cpu_streams import extend_torch_cpu_streams
     from torchkeel.device.torch_symmetric import extend_torch_symmetric_memory
 
     with _lock:
@@ -31,9 +32,6 @@ def install() -> None:
             return
         chosen = settings.Settings()
         hook.take_over(lambda: _apply(chosen))
-        # Not earlier: importing it takes a PyTorch that we serve.
-        from torchkeel.device.torch_cpu_streams import extend_torch_cpu_streams
-
         extend_torch_cpu()
         extend_torch_cpu_streams()
         extend_torch_symmetric_memory()

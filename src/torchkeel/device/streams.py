@@ -9,16 +9,15 @@ import abc
 import contextlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, ParamSpec, TypeVar
-
-import torch
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from torchkeel.base.errors import UsageError
 from torchkeel.cpu._torch import never_compiled
-from torchkeel.cpu.streams import handles, lanes
-from torchkeel.device import gpu_streams
 from torchkeel.device.accelerator import started
 from torchkeel.device.backend import Device, resolve
+
+if TYPE_CHECKING:
+    import torch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -53,6 +52,9 @@ class Stream(_Interface):
         threads: int | None = None,
         cores: Iterable[int] | None = None,
     ) -> Stream:
+        from torchkeel.cpu.streams import handles
+        from torchkeel.device import gpu_streams
+
         is_placed = threads is not None or cores is not None
         resolved = resolve("cpu" if device is None and is_placed else device)
         made: Any
@@ -63,6 +65,14 @@ class Stream(_Interface):
         else:
             made = gpu_streams.new_stream(started(resolved), priority)
         return made  # type: ignore[no-any-return]
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        import torch
+
+        from torchkeel.device.gpu_streams import GpuStream
+
+        return other is cls or issubclass(other, torch.cpu.Stream | GpuStream)
 
     def launch(
         self, fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
@@ -103,6 +113,10 @@ class Event(_Interface):
         *,
         device: Device = None,
     ) -> Event:
+        import torch
+
+        from torchkeel.cpu.streams import handles
+
         resolved = resolve(device)
         made: Any
         if resolved.type == "cpu":
@@ -114,6 +128,14 @@ class Event(_Interface):
         else:
             made = torch.xpu.Event(enable_timing)
         return made  # type: ignore[no-any-return]
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        import torch
+
+        return other is cls or issubclass(
+            other, torch.cpu.Event | torch.cuda.Event | torch.xpu.Event
+        )
 
     def record(self, stream: Stream | None = None) -> None:
         """Mark the work that `stream`, or else the current stream, has been given so far."""
@@ -136,13 +158,6 @@ class Event(_Interface):
         raise NotImplementedError
 
 
-Stream.register(torch.cpu.Stream)
-Stream.register(gpu_streams.GpuStream)
-Event.register(torch.cpu.Event)
-Event.register(torch.cuda.Event)
-Event.register(torch.xpu.Event)
-
-
 class StreamContext:
     """Makes a stream the current one of this thread. None does nothing.
 
@@ -151,6 +166,10 @@ class StreamContext:
 
     @never_compiled
     def __init__(self, stream: Stream | None) -> None:
+        import torch
+
+        from torchkeel.cpu.streams import handles
+
         self.stream = stream
         self._context: contextlib.AbstractContextManager[object]
         if stream is None or isinstance(stream, torch.cpu.Stream):
@@ -178,6 +197,9 @@ def stream(stream: Stream | None) -> StreamContext:
 @never_compiled
 def current_stream(device: Device = None) -> Stream:
     """This thread's current stream. Inside a launch, that is the launch's."""
+    from torchkeel.cpu.streams import handles
+    from torchkeel.device import gpu_streams
+
     resolved = resolve(device)
     if resolved.type == "cpu":
         return handles.current_stream()  # type: ignore[no-any-return]
@@ -187,6 +209,9 @@ def current_stream(device: Device = None) -> Stream:
 @never_compiled
 def synchronize(device: Device = None) -> None:
     """Wait for all streams of the device. Raises a launch's exception that nobody has seen yet."""
+    from torchkeel.cpu.streams import lanes
+    from torchkeel.device import gpu_streams
+
     resolved = resolve(device)
     if resolved.type == "cpu":
         lanes.synchronize_all("cpu")
