@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from torchkeel.analysis.devices import analyse
-from torchkeel.gpu.allocator import CachingAllocator, snapshot
+from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import Settings
+from torchkeel.gpu.snapshots import snapshot
 from torchkeel.snapshots.loading import load
 from torchkeel.snapshots.parsing import from_dict
 

@@ -6,8 +6,8 @@ import pytest
 from gpu.programs import FRAGMENTING, Machine, malloc
 from processes import execute, torchkeel
 from torchkeel.cli import main
-from torchkeel.gpu.allocator import snapshot
 from torchkeel.gpu.settings import MIB
+from torchkeel.gpu.snapshots import snapshot
 from torchkeel.hardware.catalog import device_profiles
 from torchkeel.snapshots.loading import load
 from torchkeel.snapshots.writing import save

@@ -2,11 +2,12 @@
 
 import random
 
-from torchkeel.gpu.allocator import CachingAllocator, snapshot
+from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import MIB, Settings
+from torchkeel.gpu.snapshots import snapshot
 from torchkeel.snapshots.parsing import from_dict
 
 STREAMS = (0, 0x1000, 0x2000)  # PyTorch takes a stream from elsewhere to be an aligned pointer

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from gpu import invariants
 from gpu.programs import SETTINGS, FallingDriver, Machine, random_program
 from torchkeel.base.errors import UnsupportedError, UsageError
-from torchkeel.gpu.allocator import CachingAllocator, snapshot
+from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import MIB, Settings
+from torchkeel.gpu.snapshots import snapshot
 from torchkeel.gpu.supply import TieBreak
 from torchkeel.snapshots.statistics import flatten
 

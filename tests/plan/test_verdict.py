@@ -5,10 +5,11 @@ import json
 
 import pytest
 
-from torchkeel.gpu.allocator import CachingAllocator, snapshot
+from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import Shortage
+from torchkeel.gpu.snapshots import snapshot
 from torchkeel.hardware.catalog import device_profiles, find_profile
 from torchkeel.plan.allowances import context_allowance
 from torchkeel.plan.description import describe_plan

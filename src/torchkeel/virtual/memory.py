@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchkeel.base.sizes import MAX_SIZE, format_size
-from torchkeel.gpu.allocator import CachingAllocator, snapshot
+from torchkeel.gpu.allocator import CachingAllocator
 from torchkeel.gpu.blocks import Block
 from torchkeel.gpu.driver import Driver
 from torchkeel.gpu.history import History
 from torchkeel.gpu.out_of_memory import OutOfMemory
 from torchkeel.gpu.settings import Settings
+from torchkeel.gpu.snapshots import snapshot
 from torchkeel.gpu.supply import TieBreak
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.virtual.findings import Findings
