@@ -7,6 +7,8 @@
 #include <climits>
 #include <ctime>
 
+#include "heap/relax.h"
+
 namespace torchkeel {
 namespace {
 
@@ -14,20 +16,12 @@ namespace {
 constexpr int kMostPauses = 256;
 constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 1'000'000};
 
-void pause_briefly() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
 }  // namespace
 
 void Mutex::wait_and_lock() {
   while (true) {
     for (int pauses = 1; pauses <= kMostPauses; pauses *= 2) {
-      for (int i = 0; i < pauses; ++i) pause_briefly();
+      for (int i = 0; i < pauses; ++i) relax();
       if (!held_.load(std::memory_order_relaxed) && !held_.exchange(1, std::memory_order_acquire)) {
         return;
       }

@@ -2,10 +2,9 @@
 
 #include <nanobind/nanobind.h>
 
-namespace torchkeel {
+#include "python/without_gil.h"
 
-// For calls that may wait for the heap's locks, or for the kernel.
-using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
+namespace torchkeel {
 
 void bind_statistics(nanobind::module_& module);
 void bind_limits(nanobind::module_& module);

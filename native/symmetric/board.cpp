@@ -9,6 +9,8 @@
 #include <climits>
 #include <stdexcept>
 
+#include "heap/relax.h"
+
 // Every atomic here is sequentially consistent. That publishes the data written before a word, and
 // it rules out a lost wake-up: either the waker sees the sleeper's count, or the sleeper the word.
 
@@ -20,14 +22,6 @@ using namespace std::chrono;
 constexpr int kSpins = 64;
 // Longer than waking a core takes, or two ranks would keep sending each other back to sleep.
 constexpr microseconds kYieldFor{200};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
 
 void wake(Word& word, const Word& sleepers) {
   if (sleepers.load() != 0) syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);

@@ -11,10 +11,12 @@
 #include <cerrno>
 #include <cstring>
 
+#include "python/without_gil.h"
 #include "symmetric/board.h"
 #include "symmetric/reduce.h"
 
 namespace nb = nanobind;
+using torchkeel::WithoutGil;
 using namespace torchkeel::symmetric;
 
 namespace {
@@ -25,24 +27,6 @@ template <class T = void>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
-
-// Unlike nanobind's guard, this survives a daemon thread that returns while Python shuts down.
-// Python then unwinds the thread, which would abort in a destructor; we park it, as 3.14 does.
-class ReleasedGil {
- public:
-  ~ReleasedGil() {
-    try {
-      PyEval_RestoreThread(thread_);
-    } catch (...) {
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* thread_ = PyEval_SaveThread();
-};
-
-using WithoutGil = nb::call_guard<ReleasedGil>;
 
 [[noreturn]] void raise_os_error(int number) {
   errno = number;

@@ -151,3 +151,17 @@ def test_the_documented_bound_on_onednn_caches_holds_memory_outside_the_heap_dow
     """
     bound = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
     assert int(python(program, env=bound).stdout) < int(python(program).stdout) / 2
+
+
+def test_a_daemon_thread_may_be_inside_the_heap_at_exit():
+    python("""
+        import threading, time, torch, torchkeel
+        torchkeel.install()
+
+        def empty_for_ever():
+            while True:
+                torch.cpu.empty_cache()
+
+        threading.Thread(target=empty_for_ever, daemon=True).start()
+        time.sleep(0.05)
+    """)
