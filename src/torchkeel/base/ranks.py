@@ -7,6 +7,10 @@ def own_rank() -> int | None:
     return _number("RANK")
 
 
+def rank_count() -> int | None:
+    return _number("WORLD_SIZE")
+
+
 def own_node() -> int | None:
     return _number("GROUP_RANK")
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torchkeel.base.ranks import node_count, own_node, own_rank, restart_count
+from torchkeel.base.ranks import node_count, own_node, own_rank, rank_count, restart_count
 from torchkeel.base.text import tell
 from torchkeel.launch import shared_folder
 from torchkeel.launch.job import Job
@@ -26,7 +26,8 @@ def announce_rank(job: Job) -> None:
     """Lets the leader notice a rank that is killed, and other nodes notice rank 0's files."""
     if not job.is_leader:
         _leave(job, _identity(job) | {"is_announced": True, "restarts": restart_count()})
-    if own_rank() == 0 and (job.is_leader or node_count() != 1):
+    others_report_elsewhere = rank_count() != 1 and (job.is_leader or node_count() != 1)
+    if own_rank() == 0 and others_report_elsewhere:
         for path in filter(shared_folder.is_file, job.options.get("fingerprints", ())):
             shared_folder.reserve(path)
 
