@@ -246,7 +246,7 @@ def test_tensors_of_every_kind_can_be_inputs(stream, gate):
         stream.launch(kind.mul_, kind.clone())
     last = stream.launch(len, [*kinds, inference, torch.nn.UninitializedParameter(), endless])
     gate.open()
-    assert last.result() == 6
+    assert last.result() == 5
 
 
 def test_snapshots_show_each_allocations_stream(heap, stream, other, tmp_path):

@@ -17,10 +17,12 @@ Result = TypeVar("Result")
 # Each holds its traceback, and so its tensors. Older ones are printed instead of kept.
 MAX_UNSEEN = 64
 
+_NOT_DONE = ("PENDING", "RUNNING")
+
 _unseen: dict[Ticket, BaseException] = {}  # oldest first
 
 
-class _Latch(_thread.RLock):
+class _Latch(_thread.RLock):  # type: ignore[misc]
     """What a Future needs of a Condition, which it notifies once. It saves a fifth of a launch."""
 
     __slots__ = ("gate",)
@@ -30,32 +32,34 @@ class _Latch(_thread.RLock):
         self.gate.release()
 
     def wait(self, timeout: float | None = None) -> None:
-        self.release()
-        try:
-            if timeout is None:
-                with self.gate:
-                    pass
-            elif self.gate.acquire(timeout=max(timeout, 0)):
-                self.gate.release()
-        finally:
-            self.acquire()
+        """`pass_gate` has done the waiting, outside the lock, where Ctrl-C can do no harm."""
+
+    def pass_gate(self, timeout: float | None) -> None:
+        if timeout is None:
+            with self.gate:
+                pass
+        elif self.gate.acquire(timeout=max(timeout, 0)):
+            self.gate.release()
 
 
 class LaunchFuture(Future[Result]):
     # With `_reset`, all that `Future.__init__` sets.
     _state = "PENDING"
     _result = _exception = None
+    _condition: _Latch  # type: ignore[assignment]
 
     def __init__(self, ticket: Ticket) -> None:
         self._ticket = ticket
         self._reset()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if here.lane is None or (timeout is not None and timeout <= 0):  # these can't deadlock
-            error = Future.exception(self, timeout)
-        else:
-            with Waiting(self._ticket, lambda _: self.done()):
-                error = Future.exception(self, timeout)
+        if self._state in _NOT_DONE:
+            if here.lane is None or (timeout is not None and timeout <= 0):  # these can't deadlock
+                self._condition.pass_gate(timeout)
+            else:
+                with Waiting(self._ticket, lambda _: self.done()):
+                    self._condition.pass_gate(timeout)
+        error = Future.exception(self)
         if error is not None:
             with lock:
                 _unseen.pop(self._ticket, None)
@@ -83,7 +87,7 @@ class LaunchFuture(Future[Result]):
         latch = _Latch()
         latch.gate = threading.Lock()
         latch.gate.acquire()
-        self._condition = latch  # type: ignore[assignment]
+        self._condition = latch
         self._waiters = []
         self._done_callbacks: list[object] = []
 

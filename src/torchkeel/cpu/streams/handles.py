@@ -162,7 +162,7 @@ class CpuEvent(torch.cpu.Event):
         """The milliseconds from this event to `end_event`."""
         if not isinstance(end_event, torch.cpu.Event):
             raise TypeError(f"expected a CPU event, not {type(end_event).__name__}")
-        return 1000 * (-_time_of(self) + _time_of(end_event))
+        return 1000 * (_time_of(end_event) - _time_of(self))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has not been recorded."""
@@ -204,7 +204,7 @@ def adopt_as_default(stream: object) -> None:
 def require_callable(fn: object) -> None:
     if not callable(fn):
         raise TypeError(
-            f"launch takes a function and then its arguments, as in launch(model, batch), "
+            "launch takes a function and then its arguments, as in launch(model, batch), "
             f"not a {type(fn).__name__}"
         )
 
@@ -230,7 +230,7 @@ def _state_of(stream: Any) -> _State:
 
 
 def _select(stream: object) -> None:
-    here.stream = stream
+    here.stream = None if stream is _default else stream
     if has_heap():
         is_ours = isinstance(stream, torch.cpu.Stream)
         native.set_current_stream(_state_of(stream).id if is_ours else 0)

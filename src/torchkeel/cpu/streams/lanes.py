@@ -56,8 +56,8 @@ class Lane:
             if job.has_begun:
                 future.set_running_or_notify_cancel()
             job.queued(ticket)
-            self.unfinished[ticket] = None
             self._queue.put((ticket, future, job))
+            self.unfinished[ticket] = None
             self.frontier = {**ticket.after, self: ticket}
         return future
 
@@ -121,8 +121,9 @@ class Lane:
             problem = f"{self.name} can't be pinned to its cores: {error.strerror}"
         try:
             while ticket := self._serve_next(jobs, problem):
-                self.unfinished.pop(ticket, None)
-                ticket.finish()
+                with lock:
+                    self.unfinished.pop(ticket, None)
+                    ticket.finish()
         finally:
             if jobs is self._queue:
                 _working.discard(self)

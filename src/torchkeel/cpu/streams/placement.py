@@ -23,16 +23,16 @@ class Placement(NamedTuple):
     cores: tuple[int, ...] | None = None
 
     def apply(self, started_by_worker: bool) -> None:
-        """Place the calling thread. OpenMP's threads inherit its cores."""
-        if self.cores:
-            os.sched_setaffinity(0, self.cores)
-        elif started_by_worker and hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, _allowed_cores())  # it has inherited that worker's
+        """Place the calling thread. The helper threads of GNU's OpenMP inherit its cores."""
         if self.threads:
             # `torch.set_num_threads` would also set the count of every later thread.
             torch.get_num_threads()  # or PyTorch's set-up of this thread would come after ours
             for set_threads in _thread_setters():
                 set_threads(self.threads)
+        if self.cores:  # last, since LLVM's OpenMP unpins a thread when it first meets it
+            os.sched_setaffinity(0, self.cores)
+        elif started_by_worker and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, _allowed_cores())  # it has inherited that worker's
 
 
 ANYWHERE = Placement()
