@@ -140,11 +140,12 @@ class Batch:
 def test_an_input_changed_while_queued_fails_its_launch(launch, stream, gate):
     changed, unchanged = torch.zeros(4), torch.zeros(4)
     gate.hold(stream)
-    good, bad = launch(stream, unchanged), launch(stream, changed)
+    good, *bad = (launch(stream, x) for x in (unchanged, changed, changed))
     changed[0] = 1
     gate.open()
-    with pytest.raises(RuntimeError, match=r"an input of shape \[.*changed in place.*clone"):
-        bad.result()
+    for future in bad:
+        with pytest.raises(RuntimeError, match=r"an input of shape \[.*changed in place.*clone"):
+            future.result()
     good.result()
 
 

@@ -11,9 +11,8 @@ from torchkeel.device.backend import Device, resolve
 
 def is_available(device: Device = None) -> bool:
     """Whether PyTorch can use the device."""
-    return bool(_module(device).is_available()) and (resolve(device).index or 0) < device_count(
-        device
-    )
+    index = resolve(device).index or 0
+    return bool(_module(device).is_available()) and index < device_count(device)
 
 
 def is_initialized(device: Device = None) -> bool:

@@ -61,11 +61,12 @@ class Call:
                 _excuse_changes()
                 changed = _unexcused(_changed(changed), list(_running))
             _watched.difference_update(self._watches)
+            for watch in changed:
+                if not reach.is_partial_view(watch.tensor):
+                    finding = "was changed in place while the launch was queued, so it was not run"
+                    raise UnsupportedError(self._message(watch, finding))
             _running.add(self)
         for watch in changed:
-            if not reach.is_partial_view(watch.tensor):
-                finding = "was changed in place while the launch was queued, so it was not run"
-                raise UnsupportedError(self._message(watch, finding))
             # PyTorch counts the changes of the whole tensor, which may have missed this part.
             self._warn(watch, "is part of a tensor that was changed in place")
 
@@ -115,7 +116,7 @@ def _changed(watches: Iterable[_Watch]) -> list[_Watch]:
 
 
 def _excuse_changes() -> None:
-    if changed := _changed(list(_watched)):
+    if _finished and (changed := _changed(list(_watched))):
         _unexcused(changed, _finished)
     _finished.clear()
 
