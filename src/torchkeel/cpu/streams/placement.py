@@ -24,9 +24,11 @@ class Placement(NamedTuple):
 
     def apply(self, started_by_worker: bool) -> None:
         """Place the calling thread. The helper threads of GNU's OpenMP inherit its cores."""
+        # PyTorch sets a thread up at its first use. That must come before ours, and under the GIL:
+        # after a fork, two threads that do it at once race to rebuild a pool.
+        torch.get_num_threads()
         if self.threads:
             # `torch.set_num_threads` would also set the count of every later thread.
-            torch.get_num_threads()  # or PyTorch's set-up of this thread would come after ours
             for set_threads in _thread_setters():
                 set_threads(self.threads)
         if self.cores:  # last, since LLVM's OpenMP unpins a thread when it first meets it
