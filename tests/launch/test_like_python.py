@@ -53,7 +53,12 @@ def test_a_command_gets_default_signals():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signals_reach_the_program_itself(number):
     program = "import os, time; print(os.getpid(), flush=True); time.sleep(200)"
-    with subprocess.Popen([TORCHKEEL, "run", "-c", program], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [TORCHKEEL, "run", "-c", program],
+        stdout=subprocess.PIPE,
+        # A shell starts its background jobs with SIGINT ignored, which children inherit.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         assert int(process.stdout.readline()) == process.pid
         process.send_signal(number)
         assert process.wait() == -number
