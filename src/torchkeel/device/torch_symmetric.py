@@ -29,9 +29,7 @@ def _extend() -> None:
 
     @functools.wraps(pytorchs_empty)
     def empty(*size: Any, dtype: Any = None, device: Any = None) -> Any:
-        on_cpu = (
-            torch.device(torch.get_default_device() if device is None else device).type == "cpu"
-        )
+        on_cpu = (torch.empty(0).device if device is None else torch.device(device)).type == "cpu"
         return (_ours("tensors").empty if on_cpu else pytorchs_empty)(
             *size, dtype=dtype, device=device
         )

@@ -152,12 +152,12 @@ class Peers:
             self._links.offer((self.rank + step) % self.size, mine)
             peer = (self.rank - step) % self.size
             results[peer] = self._accept(peer, size)
-        mappings = []
-        for rank, result in sorted(results.items()):
-            if isinstance(result, str):
-                raise self.on_every_rank(torch.OutOfMemoryError(f"on rank {rank}: {result}"))
-            mappings.append(result)
-        return mappings
+        ordered = [results.pop(rank) for rank in range(self.size)]
+        failures = [f"on rank {r}: {why}" for r, why in enumerate(ordered) if isinstance(why, str)]
+        if failures:
+            ordered.clear()  # or the traceback would hold the peers' memory
+            raise self.on_every_rank(torch.OutOfMemoryError(failures[0]))
+        return [mapping for mapping in ordered if isinstance(mapping, Mapping)]
 
     def _accept(self, peer: int, size: int) -> Mapping | str:
         arrived = functools.partial(self._links.has_offer, peer)

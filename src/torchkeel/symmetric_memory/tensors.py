@@ -16,7 +16,8 @@ def empty(
     *size: Any, dtype: torch.dtype | None = None, device: torch.types.Device = None
 ) -> torch.Tensor:
     """Like `torch.empty`, in memory that `rendezvous` can share. It is not a collective call."""
-    device = torch.get_default_device() if device is None else torch.device(device)
+    # On PyTorch 2.9, get_default_device() fails after set_default_device(None).
+    device = torch.empty(0).device if device is None else torch.device(device)
     if device.type != "cpu":
         tensor: torch.Tensor = _torch.pytorch_module().empty(*size, dtype=dtype, device=device)
         return tensor
