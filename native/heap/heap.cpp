@@ -1,3 +1,4 @@
+// Allocating, freeing and accounting. See also heap_cache.cpp and heap_inspection.cpp.
 #include "heap/heap.h"
 
 #include <bit>
@@ -17,17 +18,6 @@ Grant unless_malloc_fails(auto attempt) {
   } catch (const std::bad_alloc&) {
     return Refusal::system;
   }
-}
-
-void release_what_we_can(auto release) noexcept {
-  try {
-    release();
-  } catch (const std::bad_alloc&) {
-  }
-}
-
-Segment segment_of(Allocation adopted) {
-  return {Range::at(adopted.address, block_size(adopted.requested)), pool_for(adopted.requested)};
 }
 
 }  // namespace
@@ -229,69 +219,6 @@ void Heap::disown(Address address) {
   }
 }
 
-// ---- The cache
-
-void Heap::empty_cache() {
-  const std::lock_guard pause(everything_);
-  release_cache();
-}
-
-void Heap::settle() {
-  for (const auto& shard : shards_) shard->return_empty_slabs(pages_);
-  arena().settle();
-}
-
-void Heap::release_cache() {
-  settle();
-  release_what_we_can([&] {
-    arena().release_idle(arena().idle_bytes());
-    release_holes();
-    if (system_.address_space_is_limited()) arena().release_address_space();
-  });
-}
-
-void Heap::release_holes() {
-  for (const auto& shard : shards_) shard->release_holes(pages_);
-  arena().release_holes();
-}
-
-// Roughly: it includes the slack in slots, and other threads may be changing what is allocated.
-std::size_t Heap::hole_bytes() {
-  const std::size_t reserved = current(kReservedBytes);
-  return reserved - std::min(reserved, current(kAllocatedBytes) + arena().idle_bytes());
-}
-
-std::optional<std::size_t> Heap::host_available_if_caching() {
-  std::unique_lock lock(arena_mutex_);
-  if (arena().idle_bytes() == 0) return std::nullopt;
-  const HostMemory host = budget_.host().memory;
-  lock.unlock();  // a cgroup's files can take milliseconds to read
-  return host.available();
-}
-
-void Heap::tidy() {
-  const auto available = host_available_if_caching();
-  const std::lock_guard pause(everything_);
-  // Memory outside the heap can grow while we don't.
-  if (available && budget_.host_is_short(*available, 0)) {
-    release_cache();
-    budget_.warn_once();
-  }
-  if (!idle_delay_) return;
-  settle();
-  const Clock::time_point now = system_.now();
-  const std::size_t lasting_holes = holes_.collect(hole_bytes(), now, *idle_delay_);
-  arena().release_idle(idle_.collect(arena().idle_bytes(), now, *idle_delay_));
-  // A punched hole splits a huge page, which a busy heap's few holes aren't worth.
-  if (lasting_holes > current(kReservedBytes) / 8) release_holes();
-}
-
-void Heap::set_idle_delay(std::optional<Clock::duration> delay) {
-  const std::lock_guard lock(arena_mutex_);
-  idle_delay_ = delay;
-  idle_ = holes_ = {};
-}
-
 // ---- Settings
 
 void Heap::set_limit(Limit limit) {
@@ -343,63 +270,6 @@ void Heap::moved(Segment from, Segment to) {
   if (!recorder_) return;
   recorder_->lost(from.range);
   recorder_->gained(to.range);
-}
-
-// ---- Looking inside
-
-void Heap::record(std::optional<RecordingOptions> options) {
-  const std::lock_guard pause(everything_);
-  allocation_stack_ = options ? options->allocation_stack : nullptr;
-  free_stack_ = options ? options->free_stack : nullptr;
-  if (!options) return recorder_.reset();
-  if (!recorder_) recorder_ = std::make_unique<Recorder>(allocations(), current(kReservedBytes));
-  if (options->clear_events) recorder_->clear_events();
-  recorder_->set_capacity(options->max_events);
-}
-
-HeapState Heap::state(bool with_events) {
-  const std::lock_guard pause(everything_);
-  return {all_segments(), allocations(), !plugin_,
-          recorder_ ? std::optional(recorder_->history(with_events)) : std::nullopt};
-}
-
-std::vector<Segment> Heap::segments() {
-  const std::lock_guard lock(arena_mutex_);
-  return all_segments();
-}
-
-std::vector<Segment> Heap::all_segments() {
-  std::vector<Segment> found = arena().segments();
-  for (const auto& [address, requested] : adopted_)
-    found.push_back(segment_of({address, requested}));
-  return found;
-}
-
-std::vector<Allocation> Heap::allocations() {
-  std::vector<Allocation> found = arena().allocations();
-  for (const auto& shard : shards_) std::ranges::copy(shard->allocations(), back_inserter(found));
-  for (const auto& [address, requested] : adopted_) found.push_back({address, requested});
-  return found;
-}
-
-void Heap::check() {
-  const std::lock_guard pause(everything_);
-  arena().check();
-  RangeSet held, live;
-  for (const Segment& segment : all_segments()) held.add(segment.range);
-  std::size_t count = 0, requested = 0;
-  for (const Allocation& allocation : allocations()) {
-    const Range block = Range::at(allocation.address, block_size(allocation.requested));
-    require(held.size_in(block) == block.size(), "live blocks lie in memory that we hold");
-    require(live.size_in(block) == 0, "live blocks don't overlap");
-    live.add(block);
-    ++count;
-    requested += allocation.requested;
-  }
-  require(held.size() == current(kReservedBytes), "reserved bytes are what we hold");
-  require(live.size() == current(kAllocatedBytes), "allocated bytes are the live blocks'");
-  require(requested == current(kRequestedBytes), "requested bytes are the live blocks'");
-  require(count == current(kAllocations), "live blocks are counted");
 }
 
 // ---- Forking: no lock may be held by a thread that the child won't have

@@ -93,6 +93,18 @@ class Heap final : private Accounts {
     void unlock();
   };
 
+  // Splitting a block takes memory from malloc, which may have run out too.
+  static void release_what_we_can(auto release) noexcept {
+    try {
+      release();
+    } catch (const std::bad_alloc&) {
+    }
+  }
+
+  static Segment segment_of(Allocation adopted) {
+    return {Range::at(adopted.address, block_size(adopted.requested)), pool_for(adopted.requested)};
+  }
+
   Shard& own_shard();
   std::size_t arena_lane() const { return shards_.size(); }
   Arena& arena() { return plugin_ ? static_cast<Arena&>(*plugin_) : pages_; }
