@@ -17,6 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from contestants import CONTESTANTS, HERE, PEERS, RUN, installed
+from torchkeel.base.files import write_json
 from workloads import MODELS, WORKLOADS
 
 MIN_TURNS = 3
@@ -184,7 +185,7 @@ def main() -> None:
         help="the first is the baseline",
     )
     parser.add_argument("--no-huge-pages", action="store_true")
-    parser.add_argument("--json", type=argparse.FileType("w"), help="write every step here")
+    parser.add_argument("--json", metavar="FILE", help="write every step here")
     arguments = parser.parse_args()
 
     if arguments.no_huge_pages:
@@ -195,7 +196,7 @@ def main() -> None:
         for workload in arguments.workloads:
             take_turns(names, workload, arguments.seconds, results[workload])
     if arguments.json:
-        json.dump(results, arguments.json)
+        write_json(arguments.json, {"workloads": results})
 
     print_speed(results, names)
     print_size(results, names)
