@@ -51,7 +51,8 @@ _NATIVE = re.compile(r"^\?*$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|S|o|dll|dylib|so[.
 _TORCH = re.compile(
     r"(^|/)torch/(_|(amp|ao|autograd|cuda|distributed|export|fx|jit|nn|optim|utils|xpu)/"
     r"|(functional|overrides|serialization|storage)\.py)|-packages/torch/|/torchinductor_"
-    r"|(^|/)torchkeel/(__main__\.py|(base|cli|cpu|device|gpu|launch|ops|plan|testing|virtual)/)"
+    r"|(^|/)torchkeel/(__main__\.py|(base|cli|cpu|device|gpu|launch|ops|plan)/)"
+    r"|(^|/)torchkeel/(symmetric_memory|testing|virtual)/"
     r"|(?i:/lib/python3[.\d]*t?/|/python3\d+/lib/)(?!(site|dist)-packages/)|^<(frozen|eval_with_key)"
     r"|pydevd|/debugpy/|/bin/(torchkeel|torchrun|pytest|accelerate)$"
 )
