@@ -4,6 +4,7 @@ Each probe runs in a fresh process, on stock PyTorch and under `torchkeel run`.
 """
 
 import random
+import statistics
 import subprocess
 import sys
 import threading
@@ -76,8 +77,8 @@ def while_recording(events: int) -> float:
 
 def tiny_tensors_mib() -> float:
     before = psutil.Process().memory_info().rss
-    held = [torch.ones(10) for _ in range(1_000_000)]
-    return (psutil.Process().memory_info().rss - before) / 2**20 if held else 0
+    _held = [torch.ones(10) for _ in range(1_000_000)]
+    return (psutil.Process().memory_info().rss - before) / 2**20
 
 
 class Images(Dataset[torch.Tensor]):
@@ -98,7 +99,7 @@ def data_loader_mib(images: bool) -> float:
     for batch in DataLoader(data, 16, num_workers=4, multiprocessing_context="fork"):
         model(batch).sum().backward()
         samples.append(sum(worker.memory_full_info().pss for worker in psutil.Process().children()))
-    return sorted(samples)[len(samples) // 2] / 2**20
+    return statistics.median_high(samples) / 2**20
 
 
 PROBES: dict[str, Callable[[], float]] = {

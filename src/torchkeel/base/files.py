@@ -26,7 +26,7 @@ def open_whole(path: str | os.PathLike[str]) -> Iterator[io.BufferedWriter]:
                 sys.stdout.flush()
             with open(1, "wb", closefd=False) as file:
                 yield file
-        elif is_stream(path):
+        elif _is_stream(path):
             with open(path, "ab") as file:
                 yield file
         else:
@@ -48,7 +48,7 @@ def write_json(path: str | os.PathLike[str], result: Mapping[str, object]) -> No
 
 def check_writable(path: str) -> None:
     """Refuse an output path now, rather than after the work whose result it should hold."""
-    if path == STDOUT or is_stream(path):
+    if not is_file(path):
         return
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.basename(path) or os.path.isdir(path):
@@ -59,7 +59,12 @@ def check_writable(path: str) -> None:
         raise InputError(f"can't write {path}: the folder {folder} is not writable")
 
 
-def is_stream(path: str) -> bool:
+def is_file(path: str) -> bool:
+    """Whether an output goes to a file that can be replaced."""
+    return path != STDOUT and not _is_stream(path)
+
+
+def _is_stream(path: str) -> bool:
     """Whether `path` is a pipe or a device, rather than a file that can be replaced."""
     if path.startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
         return True  # even when redirected to a file, which others are writing to

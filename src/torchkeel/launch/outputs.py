@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torchkeel.base.errors import InputError, TorchkeelError
-from torchkeel.base.files import STDOUT, write_json
+from torchkeel.base.files import STDOUT, is_file, write_json
 from torchkeel.base.text import tell
 from torchkeel.launch import shared_folder
 from torchkeel.launch.job import Job
@@ -59,7 +59,7 @@ class _Place:
     @contextlib.contextmanager
     def claim(self, path: str) -> Iterator[str]:
         """`path`, unless another part of the job has it; then `path` with a label."""
-        if not (self._ranks and shared_folder.is_file(path)):
+        if not (self._ranks and is_file(path)):
             yield path
             return
         numbers, node = {process.rank or 0 for process in self._ranks}, self._ranks[0].node
@@ -101,7 +101,7 @@ def _snapshot_paths(processes: list[Process], asked: str, ours: str) -> dict[str
 
     Only the numbers of the current ranks are unique among nodes, so the rest build on `ours`.
     """
-    if not shared_folder.is_file(asked):
+    if not is_file(asked):
         return {asked: processes[0]} if processes else {}
     paths: dict[str, Process] = {}
     ranks = set()

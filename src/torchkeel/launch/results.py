@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchkeel.base.files import is_file
 from torchkeel.base.ranks import node_count, own_node, own_rank, rank_count, restart_count
 from torchkeel.base.text import tell
 from torchkeel.launch import shared_folder
@@ -28,7 +29,7 @@ def announce_rank(job: Job) -> None:
         _leave(job, _identity(job) | {"is_announced": True, "restarts": restart_count()})
     others_report_elsewhere = rank_count() != 1 and (job.is_leader or node_count() != 1)
     if own_rank() == 0 and others_report_elsewhere:
-        for path in filter(shared_folder.is_file, job.options.get("fingerprints", ())):
+        for path in filter(is_file, job.options.get("fingerprints", ())):
             shared_folder.reserve(path)
 
 

@@ -9,12 +9,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from torchkeel.base.files import STDOUT, is_stream
-
-
-def is_file(path: str) -> bool:
-    return path != STDOUT and not is_stream(path)
-
 
 def fingerprint(path: str) -> str | None:
     """Changes whenever the file is replaced. It needs no clock, on which nodes may disagree."""
