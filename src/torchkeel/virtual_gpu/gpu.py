@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.snapshots.model import Frame
 from torchkeel.snapshots.statistics import flatten
-from torchkeel.virtual_gpu.events import EventStream
+from torchkeel.virtual_gpu.events import Event, EventStream
+from torchkeel.virtual_gpu.state.activity import Activity, counted
 from torchkeel.virtual_gpu.state.findings import Findings, Guess, Overflow, Unsupported
-from torchkeel.virtual_gpu.state.memory import Memory
+from torchkeel.virtual_gpu.state.memory import Held, Memory
 
 if TYPE_CHECKING:
     import torch
@@ -32,6 +33,34 @@ class VirtualGpu:
         self.events = EventStream()
         self.values: Values | None = None  # set once torch is imported
         self.clock: Clock | None = None  # likewise, in a plan whose card has rates
+        self.activity = Activity()
+        self.events.on_run.append(self._count)
+
+    def _count(self, event: Event) -> None:
+        self.activity = counted(self.activity, event)
+
+    def watch(self, observer: Callable[[Event], object]) -> None:
+        """Deliver every event to `observer` as it is issued. Operators are far slower meanwhile."""
+        self.events.on_issue.append(observer)
+
+    def unwatch(self, observer: Callable[[Event], object]) -> None:
+        self.events.on_issue.remove(observer)
+
+    def allocated(self, device: int = 0) -> int:
+        with self.memory.settled():
+            return self.memory.allocators[device].counters.all.allocated_bytes.current
+
+    def held_by_site(self) -> dict[int, Held]:
+        """The live blocks, by the stack that allocated them. It needs `record`."""
+        return self.memory.held_by_site()
+
+    def frames_of(self, site: int) -> tuple[Frame, ...]:
+        """The stack of one of those sites, innermost frame first."""
+        return self.memory.frames_of(site)
+
+    def allocator_state(self) -> int:
+        """A hash of the segments and their free blocks, which repeats when the layout does."""
+        return self.memory.layout_hash()
 
     @property
     def device_count(self) -> int:

@@ -5,11 +5,11 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchkeel.base.sizes import MAX_SIZE, format_size
 from torchkeel.gpu_allocator.allocator import CachingAllocator
-from torchkeel.gpu_allocator.blocks import Block
+from torchkeel.gpu_allocator.blocks import FREE, Block
 from torchkeel.gpu_allocator.driver import Driver
 from torchkeel.gpu_allocator.history import History, wall_microseconds
 from torchkeel.gpu_allocator.out_of_memory import OutOfMemory
@@ -17,12 +17,21 @@ from torchkeel.gpu_allocator.settings import Settings
 from torchkeel.gpu_allocator.snapshots import snapshot
 from torchkeel.gpu_allocator.supply import TieBreak
 from torchkeel.hardware.profile import DeviceProfile
-from torchkeel.snapshots.model import PoolId
+from torchkeel.snapshots.model import Frame, PoolId
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.state.findings import Findings
 from torchkeel.virtual_gpu.state.stacks import snapshot_frames
 
 _FREED = -1  # the stream of a notice that is a free
+
+
+class Held(NamedTuple):
+    """The live blocks that one stack has allocated."""
+
+    nbytes: int
+    blocks: int
+    newest: int
+    """The address of the latest."""
 
 
 class _MappingDriver(Driver):
@@ -88,6 +97,8 @@ class Memory:
         self.deleted_pools: list[tuple[int, PoolId]] = []  # whose caches are yet to be emptied
         self._earlier_peaks = [(0, 0)] * device_count
         self._started = False
+        self._sites: dict[int, Any] = {}
+        self._paddings: dict[int, int] = {}
         self._notice_stream = ctypes.c_int64()
         self._lock = threading.RLock()
         os.register_at_fork(
@@ -150,6 +161,50 @@ class Memory:
             for observer in self.free_observers:
                 observer(address)
             allocator.free(block)
+            if address in self._paddings:
+                self.free(self._paddings.pop(address))
+
+    def requested(self, address: int) -> int:
+        """The bytes that were asked for the live block at `address`, or 0 if there is none."""
+        with self.settled():
+            return self.blocks[address][1].requested if address in self.blocks else 0
+
+    def pad(self, address: int, size: int) -> None:
+        """Allocate `size` bytes that are freed with the block at `address`, unless it has some."""
+        import torch
+
+        if self.requested(address) and address not in self._paddings:
+            device = self.blocks[address][0].device
+            try:
+                self._paddings[address] = self.allocate(size, device, bridge.current_stream(device))
+            except OutOfMemory as error:
+                raise torch.OutOfMemoryError(str(error)) from None
+
+    def padding_of(self, address: int) -> int:
+        return self.requested(self._paddings.get(address, 0))
+
+    @property
+    def has_paddings(self) -> bool:
+        with self.settled():
+            return bool(self._paddings)
+
+    def held_by_site(self) -> dict[int, Held]:
+        held: dict[int, Held] = {}
+        with self.settled():
+            for address, (_, block) in self.blocks.items():
+                self._sites[site := id(block.frames)] = block.frames
+                nbytes, blocks, _newest = held.get(site, (0, 0, 0))
+                held[site] = Held(nbytes + block.requested, blocks + 1, address)
+        return held
+
+    def frames_of(self, site: int) -> tuple[Frame, ...]:
+        return tuple(Frame(**frame) for frame in self._sites[site] or ())
+
+    def layout_hash(self) -> int:
+        with self.settled():
+            segments = [each for on in self.allocators for each in on.supply.segments]
+            free = [(b.address, b.size) for s in segments for b in s.blocks() if b.state is FREE]
+            return hash((frozenset((s.address, s.size) for s in segments), frozenset(free)))
 
     def record_stream(self, address: int, stream: int) -> None:
         with self._lock:
