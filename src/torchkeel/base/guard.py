@@ -4,26 +4,51 @@ A message is a write to a descriptor that can't exist. The guard answers that ca
 others, so it has acted on a message before the process goes on.
 """
 
-import contextlib
+import functools
 import json
 import os
 
-DESCRIPTOR = 0x7FFF7E11
-
-_has_invented = False
+DESCRIPTOR = 0x7FFF7E11  # startup/sitecustomize.py has it too
 
 
+@functools.cache
 def note_invention() -> None:
-    """Call this before the program sees an invented value, or the end of a shortened loop.
+    """Call this before the program reads an invented value, or finds a loop shortened.
 
-    From then on, the plan ends before anything but a download leaves its processes.
+    From then on only downloads may leave the plan's processes, and any file may hold weights.
     """
-    global _has_invented
-    if not _has_invented:
-        tell("invention")
-        _has_invented = True
+    tell("invention")
 
 
-def tell(*message: object) -> None:
-    with contextlib.suppress(OSError):
-        os.write(DESCRIPTOR, json.dumps(message).encode())
+@functools.cache
+def note_invented_tensor() -> None:
+    """The host has an invented tensor, though it may be unread. Only downloads may leave."""
+    tell("invented_tensor")
+
+
+def allows_sending() -> bool:
+    """False once any process of the plan has had something invented."""
+    return not tell("ask_invention")
+
+
+def allow_requests(pattern: str) -> None:
+    """An HTTP request whose line and headers match this expression is a download."""
+    tell("requests", pattern)
+
+
+def keep_download(path: str | os.PathLike[str]) -> None:
+    """Add a whole download to the real files, unless something stands in its place."""
+    tell("download", os.path.abspath(path))
+
+
+def withhold(path: str | os.PathLike[str]) -> None:
+    """This file stands for weights that aren't there. Neither it nor a copy may be kept."""
+    tell("withhold", os.path.abspath(path))
+
+
+def tell(*message: object) -> int:
+    """Returns the guard's answer."""
+    try:
+        return os.write(DESCRIPTOR, json.dumps(message).encode())
+    except OSError:
+        return 0

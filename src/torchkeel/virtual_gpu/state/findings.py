@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from torchkeel.base import guard
 from torchkeel.base.errors import UnsupportedError
 from torchkeel.gpu_allocator.out_of_memory import Shortage
 from torchkeel.snapshots.model import Frame
@@ -83,6 +84,10 @@ class Findings:
     def guess(self, kind: GuessKind, description: str) -> Guess:
         if is_printing_a_tensor():  # which also selects its finite elements, to choose a format
             kind, description = "value", "unknown values printed"
+        if kind == "value":
+            guard.note_invention()
+        else:
+            guard.note_invented_tensor()
         if kind == "size":
             self.guessed_sizes.just_guessed = True
         line, origin = current_lines()

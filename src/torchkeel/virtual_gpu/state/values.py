@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchkeel.base import guard
 from torchkeel.ops.rules.common import is_dense
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
@@ -119,6 +120,7 @@ class Values:
         if not tensor.is_cuda:
             if state is not None:
                 self.reached_host = True
+                guard.note_invented_tensor()
                 torch.ops.torchkeel_virtual.mark_invented.default(tensor)
             return
         address, size = _torch.storage_address(tensor), tensor.nbytes
