@@ -61,3 +61,17 @@ def test_a_device_map_fills_two_cards_and_the_verdict_names_what_it_offloads(tmp
     ]
     headline = "Fits on 2 x t4, but only with 25% of the weights (64.0 MiB) offloaded to the host."
     assert headline in result.text
+
+
+def test_unwritten_tensors_may_exceed_the_ram_of_this_machine_even_at_a_fork(tmp_path):
+    source = """
+        import psutil, torch
+
+        room = psutil.virtual_memory().total + psutil.swap_memory().total + (1 << 30)
+        flat = torch.empty(room, dtype=torch.uint8)
+        pieces = [torch.empty(1 << 22) for _ in range(room >> 24)]
+        assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
+        torch.nn.Linear(8, 8).cuda()(torch.ones(8, device="cuda"))
+        """
+    result = plan(tmp_path, source)
+    assert result.returncode == 0, result.stderr

@@ -2,7 +2,6 @@
 #include "host.h"
 
 #include <ATen/record_function.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <string_view>
 #include <unordered_map>
@@ -92,13 +91,6 @@ void mark_invented(const at::Tensor& tensor) {
                                 .needsOutputs(true)
                                 .scopes({at::RecordScope::FUNCTION}));
   remember(tensor);
-}
-
-bool is_in_private_ram(const at::Tensor& tensor) {
-  const c10::Storage* storage = host_storage(tensor);
-  return storage != nullptr &&
-         (storage->data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter() ||
-          is_pinned(storage->data()));
 }
 
 void count_as_unwritten(const at::Tensor& tensor) {

@@ -166,6 +166,7 @@ TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
 }
 
 TORCHKEEL_EXPORT void torchkeel_skip_large_host_writes() {
+  stop_reserving_host_memory();
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
