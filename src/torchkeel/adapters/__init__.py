@@ -21,6 +21,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "flash_attn": ("flash_attn",),
     "generation": ("transformers",),
     "lightning": ("lightning", "pytorch_lightning"),
+    "missing_weights": ("transformers",),
     "torchvision": ("torchvision",),
     "transformers": ("transformers",),
     "unsupported": tuple(missing.UNSUPPORTED),

@@ -11,7 +11,7 @@ from torchkeel.adapters.hollow_download import HOLES
 from torchkeel.base import patching
 from torchkeel.virtual_gpu import VirtualGpu
 
-_MAP_NORESERVE = 0x4000  # Linux's; the mmap module has it from Python 3.13
+MAP_NORESERVE = 0x4000  # Linux's; the mmap module has it from Python 3.13
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -42,7 +42,7 @@ def _map_file(
         if shared or "unable to mmap" not in str(error):
             raise
     with open(os.fspath(filename), "rb") as file:
-        mapped = mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        mapped = mmap.mmap(file.fileno(), nbytes, mmap.MAP_PRIVATE | MAP_NORESERVE)
     return torch.frombuffer(mapped, dtype=torch.uint8).untyped_storage()
 
 
