@@ -77,7 +77,29 @@ def test_flash_attention_is_not_offered_on_a_card_that_cannot_run_it(tmp_path):
         """
     result = plan(tmp_path, source, device="t4")
     assert "absent None" in result.stdout
-    assert "only supports Ampere" in result.stderr
+    assert (result.json["verdict"], result.codes) == ("does_not_fit", ["refused"])
+    assert "only supports Ampere" in result.json["reasons"][0]["text"]
+
+
+@without_flash_attn
+def test_a_framework_that_checks_its_settings_finds_flash_attention(tmp_path):
+    library = tmp_path / "site-packages/framework.py"
+    library.parent.mkdir()
+    library.write_text(
+        "from transformers.utils import is_flash_attn_2_available as has\n"
+        "DEFAULT = has()\n"
+        "def validate(): return has()\n"
+    )
+    source = """
+        import framework, transformers
+        print(framework.DEFAULT, framework.validate())
+        config = transformers.LlamaConfig(num_hidden_layers=0, vocab_size=8)
+        transformers.AutoModel.from_config(config, attn_implementation="flash_attention_4")
+        """
+    result = plan(tmp_path, source, device="l4", env={"PYTHONPATH": str(library.parent)})
+    assert result.stdout.split() == ["False", "True"]
+    assert "The GPU machine needs to have it" in result.text
+    assert result.codes == ["refused"]  # version 4 needs Hopper
 
 
 def test_an_unsupported_library_is_named_with_a_remedy(tmp_path):
@@ -108,6 +130,7 @@ def test_bitsandbytes_counts_dequantized_weights_and_names_paged_state(tmp_path)
         from measuring import *
 
         x = torch.randn(2048, 4096, device="cuda", dtype=torch.float16)
+        assert hasattr(bnb.functional.lib.cdequantize_blockwise_bf16_nf4, "restype")
         x @ x.T  # cuBLAS keeps its workspace
         four = bnb.nn.Linear4bit(4096, 4096, False, torch.float16, compress_statistics=False).cuda()
         eight = bnb.nn.Linear8bitLt(4096, 4096, False, has_fp16_weights=False, threshold=6).cuda()

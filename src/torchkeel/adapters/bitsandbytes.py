@@ -7,6 +7,7 @@ weights are counted. When values are computed, its own CPU kernels do the work.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,14 @@ def _skip_native_calls(gpu: VirtualGpu) -> None:
     def find_function(original: Kernel, library: object, name: str) -> Any:
         if name == "has_avx512bf16_cpu":  # with which it would download a CPU kernel from the hub
             return lambda: False
-        return original(library, name) if "cpu" in name else functools.partial(skip, name)
+        return original(library, name) if "cpu" in name else stand_in(name)
+
+    @functools.cache
+    def stand_in(name: str) -> Kernel:
+        """With the attributes of a ctypes function, by which Unsloth tells that it has loaded."""
+        function = functools.partial(skip, name)
+        vars(function).update(__name__=name, restype=ctypes.c_int, argtypes=None, errcheck=None)
+        return function
 
     def skip(name: str, *_args: object) -> int:
         if gpu.compute_values and name != "cprefetch":

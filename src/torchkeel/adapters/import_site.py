@@ -20,6 +20,11 @@ def is_probe() -> bool:
     return entry == "find_spec"
 
 
+def is_importing() -> bool:
+    """Whether the running code is a module's body, or was called by one that is being imported."""
+    return any(map(_is_importlib, program_frames()))
+
+
 def is_optional() -> bool:
     """Whether the running import is inside a `try` that expects it to fail."""
     import ast

@@ -5,22 +5,32 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torchkeel.adapters import flash_attn
+from torchkeel.adapters import flash_attn, import_site
 from torchkeel.adapters.numpy import as_invented_tensors
 from torchkeel.adapters.schedule import schedule
 from torchkeel.base import patching
+from torchkeel.base.errors import refused_by_card
+from torchkeel.base.import_hook import when_imported
 from torchkeel.virtual_gpu import VirtualGpu
 
 # The names of later versions, and of the builds that `kernels` would download from the hub.
 _OTHER_FLASH_KERNELS = re.compile(
     r"flash_attention_[34]|kernels-community/(vllm-)?flash-attn[234]?(@.*)?"
 )
+_LOADER = "transformers.core_model_loading"
 
 
 def install(gpu: VirtualGpu) -> None:
     _follow_the_trainer()
     _gather_without_ram(gpu)
     _offer_flash_attention(gpu)
+    when_imported(_LOADER, _name_the_loader)
+
+
+def _name_the_loader() -> None:
+    from torchkeel.virtual_gpu.kernels import host
+
+    host.weight_loaders.add(_LOADER)
 
 
 def _follow_the_trainer() -> None:
@@ -63,9 +73,26 @@ def _gather_without_ram(gpu: VirtualGpu) -> None:
 
 
 def _offer_flash_attention(gpu: VirtualGpu) -> None:
+    capability = gpu.profile.compute_capability or (0, 0)
+
+    def is_wanted() -> bool:
+        """A framework that asks while it runs is checking what its user's settings call for."""
+        asker = import_site.importing_frames()[0].f_globals.get("__name__", "")
+        is_own = asker.partition(".")[0] == "transformers"
+        if is_own or import_site.is_importing() or capability < flash_attn.OLDEST_CAPABILITY:
+            return False
+        flash_attn.require()
+        return True
+
     @patching.wrap("transformers.utils.import_utils:is_flash_attn_2_available")
     def is_available(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-        return flash_attn.is_offered(gpu) or original(*args, **kwargs)
+        return flash_attn.is_offered(gpu) or original(*args, **kwargs) or is_wanted()
+
+    @patching.wrap("transformers.utils.import_utils:is_flash_attn_3_available", optional=True)
+    def is_3_available(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """Only a caller that accepts the hub's build leaves it to transformers to load it."""
+        accepts_hub = any(args) or kwargs.get("kernels_fallback_ok", False)
+        return (accepts_hub and is_wanted()) or original(*args, **kwargs)
 
     @patching.wrap(
         "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation",
@@ -79,6 +106,9 @@ def _offer_flash_attention(gpu: VirtualGpu) -> None:
         **kwargs: Any,
     ) -> str:
         name = attn_implementation
+        if name == "flash_attention_4" and capability < (9, 0):
+            text = f"FlashAttention4 requires compute capability >= 9, but found {capability}"
+            raise refused_by_card(ImportError(text))
         if _OTHER_FLASH_KERNELS.fullmatch(name or ""):
             gpu.findings.note(
                 "flash_attention_version",

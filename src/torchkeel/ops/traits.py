@@ -24,6 +24,8 @@ class Traits:
     updates_statistics: bool = False
     """In training, it writes `running_mean` and `running_var`."""
     uses_cudnn_workspace: bool = False
+    check_limits: Callable[[Any], None] | None = None
+    """Given the arguments by name, it raises the card's error if they are too large to launch."""
 
     # How it is timed, if it has no cost rule.
     pattern: Pattern | None = None

@@ -92,6 +92,8 @@ class Evidence:
     steps_since_overflow: int = 0
     batch_after_overflow: tuple[int, ...] | None = None  # the shape of the model's next input
     died_of: Literal["out_of_memory", "another_error"] | None = None
+    refusal: str | None = None
+    """The error that it died of, if that is how the card refuses a call."""
     lacked: Literal["launcher", "cards"] | None = None  # what its last error suggests
     compiled_at: list[Frame] = field(default_factory=list)
     cudnn_call_bytes: int = 0

@@ -15,7 +15,7 @@ from torchkeel.snapshots.model import Frame
 
 # With any of these, the peak may have been yet to come.
 _UNFINISHED = {
-    *("failed", "unsupported", "lost", "gpu_unused"),
+    *("failed", "refused", "unsupported", "lost", "gpu_unused"),
     *("too_early", "one_step", "optimizer_never_stepped"),
 }
 _EXPLAIN_A_FAILURE = {"out_of_memory", "guessed_size", "overestimate", "unsupported"}
@@ -84,6 +84,7 @@ def _failed_after_skipping(outcome: Outcome) -> bool:
     dead = [each for each in outcome.evidence if each.cards and each.died_of]
     return bool(dead) and all(
         each.died_of == "another_error"
+        and not each.refusal
         and each.coverage.has_skipped_batches
         and not any(call.raised for call in each.unsupported)
         and any(
@@ -302,6 +303,9 @@ def _unused(outcome: Outcome) -> Reason:
 
 
 def _failure(outcome: Outcome) -> Reason | None:
+    if refusal := next((each.refusal for each in outcome.evidence if each.died_of), None):
+        text = f"The card refuses the call in the traceback above, whatever is free: {refusal}"
+        return Reason(Verdict.DOES_NOT_FIT, "refused", text)
     status = outcome.exit_status
     if not status:
         # A shell's pipe, or its next command, hides the status of the process that matters.

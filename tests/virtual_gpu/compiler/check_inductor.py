@@ -166,3 +166,13 @@ def test_collectives_inside_a_graph(join):
     world = torch.distributed.group.WORLD
     compiled = torch.compile(lambda x: all_gather_tensor(x + 1, 0, world) * 2, fullgraph=True)
     assert compiled(torch.ones(8, device="cuda")).shape == (32,)
+
+
+def test_combo_kernels_can_be_timed(launches):
+    options = {"combo_kernels": True, "benchmark_combo_kernel": True}
+    compiled = torch.compile(lambda a, b: (a.sin(), b.cos()), options=options)
+    inputs = torch.ones(64, 4096, device="cuda"), torch.ones(64, 1024, device="cuda")
+    compiled(*inputs)
+    launches.clear()
+    compiled(*inputs)
+    assert len(launches) == 1

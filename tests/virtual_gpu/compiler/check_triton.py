@@ -153,3 +153,11 @@ def test_compiled_code_computes_values_eagerly():
 def test_what_the_interpreter_would_get_wrong_is_refused(gpu):
     with pytest.raises(UnsupportedError, match=r"add_double.*no bf16 arithmetic"):
         double(torch.ones(4, device="cuda", dtype=torch.bfloat16), BLOCK=4)
+
+
+@planning
+def test_only_the_first_axis_of_a_grid_may_exceed_65535():
+    x = torch.ones(32, device="cuda")
+    add_double[65_536, 65_535, 65_535](x, x, 32, BLOCK=32)
+    with pytest.raises(RuntimeError, match=r"Triton Error \[CUDA\]: invalid argument"):
+        add_double[1, 1, 65_536](x, x, 32, BLOCK=32)

@@ -200,11 +200,11 @@ def test_a_forked_child_cannot_use_the_gpu():
         lambda: torch.cuda.CUDAGraph().raw_cuda_graph(),
         torch.cuda.temperature,
         lambda: torch.eye(2, device="cuda").to_sparse(),
-        lambda: torch.eye(2).to_sparse().cuda(),
+        lambda: torch.eye(2).to_sparse().cuda() * 2,
         lambda: torch.nested.nested_tensor([take(1), take(2)]).unbind(),
         lambda: multiprocessing.reduction.ForkingPickler.dumps(take(1)),
     ],
-    ids=["graph", "nvml", "to sparse", "sparse to gpu", "nested", "to another process"],
+    ids=["graph", "nvml", "to sparse", "sparse arithmetic", "nested", "to another process"],
 )
 def test_what_is_not_modelled_is_refused_with_the_line(call, gpu):
     with pytest.raises(UnsupportedError, match=rf"the virtual GPU can't run .*\(at {__file__}:"):

@@ -133,3 +133,8 @@ def test_real_errors_in_known_data_still_raise():
 def test_native_code_may_follow_any_pointer():
     huge = torch.ones(8 << 30, dtype=torch.float16, device="cuda")
     assert ctypes.string_at(huge.data_ptr() + (15 << 30), 4) == bytes(4)
+
+
+def test_searching_invented_tokens_finds_the_one_that_the_program_put_there():
+    tokens = torch.nn.functional.pad(unknown(5, 100).argmax(-1), (0, 1), value=1000)
+    assert (tokens == 1000).nonzero()[:, 0].tolist() == [5, 0, 1, 2, 3, 4]

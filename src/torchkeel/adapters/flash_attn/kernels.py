@@ -9,10 +9,11 @@ from torch import Tensor
 
 from torchkeel import ops, virtual_gpu
 from torchkeel.adapters.flash_attn import OLDEST_CAPABILITY, reference
-from torchkeel.base.errors import UnsupportedError
+from torchkeel.base.errors import UnsupportedError, refused_by_card
 from torchkeel.ops.costs import precision_of
 from torchkeel.ops.rules.common import FLOAT, Needs, divide_up, round_up
 from torchkeel.ops.rules.costs import attention_density
+from torchkeel.ops.rules.limits import check_grid
 from torchkeel.timing.work import Attention
 
 _SCORING = "float scale, int left, int right, float softcap, Tensor? slopes"
@@ -39,7 +40,7 @@ def _gpu() -> virtual_gpu.VirtualGpu:
 def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """Refuses what the real kernels refuse."""
     if (_gpu().profile.compute_capability or (0, 0)) < OLDEST_CAPABILITY:
-        raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
+        raise refused_by_card(RuntimeError("FlashAttention only supports Ampere GPUs or newer."))
     if q.dtype not in (torch.float16, torch.bfloat16) or not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("FlashAttention needs q, k and v to be all fp16 or all bf16")
     if q.size(-1) > _MAX_WIDTH or k.size(-1) != q.size(-1) or k.shape != v.shape:
@@ -51,6 +52,8 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward_results(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    starts_q = args[2]
+    check_grid(len(q) if starts_q is None else len(starts_q) - 1, q.size(-2))
     return *_results(q, *args), q.new_empty(2, dtype=torch.int64)
 
 

@@ -4,11 +4,12 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchkeel.adapters import hub_uploads
 from torchkeel.adapters.versions import imported_versions
+from torchkeel.base.errors import is_refused_by_card
 from torchkeel.base.ranks import own_rank
 from torchkeel.plan.evidence import CardEvidence, Evidence, Setup
 from torchkeel.plan.inside.batches import NextBatch
@@ -122,6 +123,8 @@ class Collector:
         evidence.batch_after_overflow = self._next_batch.shape
         if (error := getattr(sys, "last_value", None)) or failed:
             evidence.died_of = "out_of_memory" if _is_out_of_memory(error) else "another_error"
+            if not gpu.findings.guessed_sizes:  # or the call may be smaller in a real run
+                evidence.refusal = next(map(str, filter(is_refused_by_card, _causes(error))), None)
             evidence.lacked = None if self._rank else _what_was_lacking(str(error))
         evidence.cudnn_call_bytes = gpu.cudnn_call_bytes
         evidence.nccl_groups = self.groups.most_communicators if self.groups else 0
@@ -199,10 +202,12 @@ def _what_was_lacking(error: str) -> Literal["launcher", "cards"] | None:
 
 
 def _is_out_of_memory(error: BaseException | None) -> bool:
+    return any(type(each).__name__ == "OutOfMemoryError" for each in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error is not None and id(error) not in seen:
-        if type(error).__name__ == "OutOfMemoryError":
-            return True
+        yield error
         seen.add(id(error))
         error = error.__cause__ or error.__context__
-    return False

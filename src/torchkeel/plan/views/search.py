@@ -84,7 +84,8 @@ def verdict(plan: Plan) -> str:
 def needs(plan: Plan) -> str:
     if plan.cards_that_would_do is not None:
         return size(plan.devices[0].needed_bytes)
-    return f"over {size(plan.card.total_memory)}" if plan.verdict is Verdict.DOES_NOT_FIT else ""
+    ran_out = plan.verdict is Verdict.DOES_NOT_FIT and plan.reasons[0].code != "refused"
+    return f"over {size(plan.card.total_memory)}" if ran_out else ""
 
 
 def label(row: Row) -> str:

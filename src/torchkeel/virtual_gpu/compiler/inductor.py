@@ -3,7 +3,7 @@
 The wrapper allocates, reuses and frees every buffer itself. Only its kernels are skipped.
 """
 
-import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,15 +22,15 @@ def install(gpu: VirtualGpu) -> None:
         "torch._inductor.runtime.triton_heuristics:CachingAutotuner.precompile",
         lambda *_args, **_kwargs: None,
     )
-    tuned: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @patching.wrap("torch._inductor.runtime.triton_heuristics:CachingAutotuner.run")
     def run(_original: Any, tuner: Any, /, *args: Any, stream: int, **kwargs: Any) -> None:
         kernel = tuner.fn
         arguments = {**dict(zip(_passed_names(tuner), args, strict=False)), **kwargs}
-        if tuner not in tuned:
-            tuned.add(tuner)
+        if not tuner.launchers:
             tuning.tune_kernel(tuner, arguments)
+            # Inductor reads the winner's when it times fusions and combo kernels.
+            tuner.launchers = [SimpleNamespace(config=tuner.configs[0], n_regs=32, n_spills=0)]
         launch = launches.describe(kernel, arguments)
         launch.stream = stream
         launch.bytes_moved = work.bytes_moved(kernel, arguments)

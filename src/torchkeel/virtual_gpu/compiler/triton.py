@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from torchkeel.base import patching
+from torchkeel.base.errors import refused_by_card
+from torchkeel.ops.rules.limits import MAX_GRID_HEIGHT
 from torchkeel.virtual_gpu.compiler import interpreter, launches
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 
@@ -52,6 +54,8 @@ def _launch(gpu: VirtualGpu, kernel: Any, grid: Any, /, *args: Any, **kwargs: An
     sizes = [int(size) for size in (grid(arguments) if callable(grid) else grid)]
     if not all(sizes):
         return
+    if max(sizes[1:], default=0) > MAX_GRID_HEIGHT:
+        raise refused_by_card(RuntimeError("Triton Error [CUDA]: invalid argument"))
     launch = launches.describe(kernel, arguments, sizes)
     if gpu.compute_values:
         launch.compute = interpreter.computer(kernel, arguments, launch, gpu.findings)

@@ -16,7 +16,6 @@ from torchkeel.virtual_gpu.events import Event, OperatorCall
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 
 _CARD_WITH_RATES = "a100-40gb"  # stands in for a profile that has none, since only ratios matter
-_L2_CACHE_BYTES = 40 << 20  # for a profile that gives none
 _LEAST_SECONDS = 1e-6  # Inductor divides by its timings
 # Assumed. No fitted kernel is unaligned, and the clock understates what that costs tensor cores.
 # Padding takes more memory, so this errs on the safe side.
@@ -103,7 +102,7 @@ def _seconds(card: Card, work: Work) -> float:
 
 
 def _with_flush_buffer(call: Callable[[], object]) -> None:
-    flush = _allocate(torch.cuda.get_device_properties().L2_cache_size or _L2_CACHE_BYTES)
+    flush = _allocate(torch.cuda.get_device_properties().L2_cache_size)
     call()
     del flush
 

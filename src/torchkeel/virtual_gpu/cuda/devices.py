@@ -6,10 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
+from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge import native
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+
+# An A100's, for a profile that has none: programs divide by these.
+_USUAL_L2_CACHE = 40 << 20
+_USUAL_CLOCK_RATE = 1_410_000
+_USUAL_GB_PER_SECOND = 1555
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,10 @@ class DeviceProperties:
     gcnArchName: str  # CUDA builds repeat the name here
     uuid: uuid.UUID
     pci_bus_id: int
+    L2_cache_size: int
+    clock_rate: int  # kHz, like the next
+    memory_clock_rate: int
+    memory_bus_width: int
     # The same on every NVIDIA card.
     warp_size: int = 32
     max_threads_per_block: int = 1024
@@ -35,10 +45,6 @@ class DeviceProperties:
     is_multi_gpu_board: int = 0
     pci_device_id: int = 0
     pci_domain_id: int = 0
-    L2_cache_size: int = 0
-    clock_rate: int = 0
-    memory_clock_rate: int = 0
-    memory_bus_width: int = 0
 
 
 def bindings(gpu: VirtualGpu) -> dict[str, object]:
@@ -86,6 +92,9 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
 def _properties(gpu: VirtualGpu, index: int) -> DeviceProperties:
     profile = gpu.profile
     major, minor = profile.compute_capability or (0, 0)
+    # A profile has only the product of the bus's width and clock, which is what programs want.
+    bandwidth = profile.memory_gb_per_second or _USUAL_GB_PER_SECOND
+    bus_width = 5120 if profile.nvlink_gb_per_second else 384
     return DeviceProperties(
         name=profile.product,
         major=major,
@@ -99,4 +108,15 @@ def _properties(gpu: VirtualGpu, index: int) -> DeviceProperties:
         gcnArchName=profile.product,
         uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"torchkeel {profile.name} {index}"),
         pci_bus_id=index,
+        L2_cache_size=profile.l2_cache or _USUAL_L2_CACHE,
+        clock_rate=_clock_rate(profile),
+        memory_clock_rate=round(bandwidth * 1e6 / (2 * bus_width / 8)),
+        memory_bus_width=bus_width,
     )
+
+
+def _clock_rate(profile: DeviceProfile) -> int:
+    """The boost clock, at which a data sheet counts two operations for each core and cycle."""
+    cores_each = 64 if (7, 0) <= (profile.compute_capability or (0, 0)) <= (8, 0) else 128
+    cores, tflops = cores_each * profile.multi_processor_count, profile.tflops.get("float32")
+    return round(tflops * 1e9 / (2 * cores)) if cores and tflops else _USUAL_CLOCK_RATE

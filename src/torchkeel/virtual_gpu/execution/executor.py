@@ -28,6 +28,8 @@ class Executor:
     def run(self, call: Call, outputs_are_shaped: bool = False) -> Any:
         operator, guessed_sizes = call.operator, self.findings.guessed_sizes
         device, previous = _common_device(call), bridge.current_device()
+        if operator.traits.check_limits:
+            operator.traits.check_limits(call.arguments)
         if device != previous:
             bridge.set_device(device)
         try:

@@ -48,7 +48,11 @@ def _nonzero(call: Call, values: Values) -> torch.Tensor:
     source = call["self"]
     if source.numel() * source.dim() * 8 > INDEX_BYTES:
         return torch.empty(source.dim(), source.numel(), dtype=torch.int64, device="meta").t()
-    return torch.ones(source.shape, dtype=torch.bool, device="cpu").nonzero()
+    if values.is_blank(source):
+        return torch.ones(source.shape, dtype=torch.bool, device="cpu").nonzero()
+    # What the invented values select comes first: programs search a sequence by `nonzero()[0]`.
+    selected = values.readable(source) != 0
+    return torch.cat([selected.nonzero().t(), (~selected).nonzero().t()], dim=1).t()
 
 
 def _unique(call: Call, values: Values) -> Any:

@@ -22,6 +22,7 @@ from torchkeel.virtual_gpu.kernels import (
     custom,
     foreach,
     host,
+    layouts,
     recurrent,
     routes,
     transfers,
@@ -32,12 +33,6 @@ from torchkeel.virtual_gpu.state.values import Values
 
 # PyTorch would copy a lazily conjugated tensor before handing it to these operators of the bridge.
 _SEE_RAW_TENSORS = ("host_view", "borrow", "is_invented", "mark_invented")
-# The operators to refuse for each. Any operator may make a nested tensor from dense ones.
-_CONSTRUCTORS = ("aten::empty", "aten::_empty", "aten::_sparse_coo_tensor_with")
-_OTHER_LAYOUTS = {
-    **dict.fromkeys(("Sparse", "SparseCsr", "Quantized"), _CONSTRUCTORS),
-    "NestedTensor": ("aten::",),
-}
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -72,7 +67,7 @@ def install(gpu: VirtualGpu) -> None:
     for name, kernel in handwritten.items():
         aten.impl(name, guarded(kernel), "CUDA", allow_override=True)
     recurrent.install(aten)
-    _refuse_other_layouts(aten, gpu)
+    layouts.install(aten, gpu.findings)
     own = library_for("torchkeel_virtual")
     own.impl("allocate", functools.partial(_allocate, gpu), "CUDA")
     own.impl("elapsed_time", functools.partial(_elapsed_time, gpu), "CUDA")
@@ -112,15 +107,3 @@ def _allocate(gpu: VirtualGpu, size: int, device: int, stream: int) -> int:
 
 def _elapsed_time(gpu: VirtualGpu, start: int, end: int, wall_milliseconds: float) -> float:
     return 1000 * gpu.clock.seconds_between(start, end) if gpu.clock else wall_milliseconds
-
-
-def _refuse_other_layouts(aten: torch.library.Library, gpu: VirtualGpu) -> None:
-    def refuse(name: str, *_args: object, **_kwargs: object) -> None:
-        raise gpu.findings.refuse(name, "only dense tensors are modelled")
-
-    for layout, prefixes in _OTHER_LAYOUTS.items():
-        names = _torch.names_with_kernel(f"{layout}CPU") | _torch.names_with_kernel(f"{layout}CUDA")
-        for name in names:
-            if name.startswith(prefixes):
-                kernel = functools.partial(refuse, name)
-                aten.impl(name, kernel, f"{layout}CUDA", allow_override=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchkeel.ops.rules.common import TORCH_RELEASE, is_deterministic
+from torchkeel.ops.rules.limits import MAX_GRID_HEIGHT
 from torchkeel.virtual_gpu import _torch
 
 _MATH, _FLASH, _EFFICIENT, _CUDNN, _OVERRIDEABLE = range(5)  # at::SDPBackend
@@ -142,6 +143,8 @@ def _cudnn_accepts(request: Request, sm: int) -> bool:
     if sm // 10 == 10 and widths == (192, 128) and TORCH_RELEASE >= (2, 11):
         widest = 192
     if sm // 10 in (10, 11) and has_new_cudnn and request.query.size(2) == 1:
+        return False
+    if max(request.query.shape[:2]) > MAX_GRID_HEIGHT and TORCH_RELEASE >= (2, 13):
         return False
     return (
         80 <= sm <= 121

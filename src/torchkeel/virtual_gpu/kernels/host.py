@@ -15,8 +15,8 @@ from torchkeel.virtual_gpu.state.stacks import program_frames
 from torchkeel.virtual_gpu.state.values import BLANK, SMALL_BYTES, Values, leave_unwritten
 
 _HANDLE_WEIGHTS = {"__init__", "reset_parameters", "_init_weights", "_apply", "load_state_dict"}
-# It reads checkpoints on threads of its own, whose stacks show no module.
-_WEIGHT_LOADERS = {"transformers.core_model_loading"}
+# Adapters add the Python modules that load weights on threads whose stacks show no `nn.Module`.
+weight_loaders: set[str] = set()
 
 
 def install(library: torch.library.Library, values: Values, findings: Findings) -> None:
@@ -46,4 +46,4 @@ def install(library: torch.library.Library, values: Values, findings: Findings) 
 def _handles_weights(frame: FrameType) -> bool:
     if frame.f_code.co_name in _HANDLE_WEIGHTS:
         return isinstance(frame.f_locals.get("self"), torch.nn.Module)
-    return frame.f_globals.get("__name__") in _WEIGHT_LOADERS
+    return frame.f_globals.get("__name__") in weight_loaders

@@ -32,7 +32,9 @@ def kernels(executor: Executor, memory: Memory) -> dict[str, Callable[..., Any]]
                 )
         return number
 
-    def copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
+    def copy_(target: torch.Tensor, source: Any, non_blocking: bool = False) -> Any:
+        if not isinstance(source, torch.Tensor):  # a number that C++ had wrapped in one
+            source = torch.tensor(source, dtype=torch.result_type(target, source), device="cpu")
         if source.shape != target.shape:
             source.expand(target.shape)  # raises if it can't be broadcast
         call = Call(find_operator("aten::copy_"), (target, source, non_blocking), {})
