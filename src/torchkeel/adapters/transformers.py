@@ -73,13 +73,14 @@ def _gather_without_ram(gpu: VirtualGpu) -> None:
 
 
 def _offer_flash_attention(gpu: VirtualGpu) -> None:
-    capability = gpu.profile.compute_capability or (0, 0)
+    def capability() -> tuple[int, int]:
+        return gpu.profile.compute_capability or (0, 0)
 
     def is_wanted() -> bool:
         """A framework that asks while it runs is checking what its user's settings call for."""
         asker = import_site.importing_frames()[0].f_globals.get("__name__", "")
         is_own = asker.partition(".")[0] == "transformers"
-        if is_own or import_site.is_importing() or capability < flash_attn.OLDEST_CAPABILITY:
+        if is_own or import_site.is_importing() or capability() < flash_attn.OLDEST_CAPABILITY:
             return False
         flash_attn.require()
         return True
@@ -106,8 +107,8 @@ def _offer_flash_attention(gpu: VirtualGpu) -> None:
         **kwargs: Any,
     ) -> str:
         name = attn_implementation
-        if name == "flash_attention_4" and capability < (9, 0):
-            text = f"FlashAttention4 requires compute capability >= 9, but found {capability}"
+        if name == "flash_attention_4" and capability() < (9, 0):
+            text = f"FlashAttention4 requires compute capability >= 9, but found {capability()}"
             raise refused_by_card(ImportError(text))
         if _OTHER_FLASH_KERNELS.fullmatch(name or ""):
             gpu.findings.note(

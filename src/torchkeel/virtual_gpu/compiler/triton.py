@@ -21,6 +21,8 @@ def install(gpu: VirtualGpu) -> None:
     patching.replace(
         "triton.backends.nvidia.driver:CudaDriver.is_active", staticmethod(lambda: True)
     )
+    # Where it finds no driver, Unsloth runs `ldconfig` to repair the machine.
+    patching.replace("triton.backends.nvidia.driver:libcuda_dirs", lambda: [])
     if gpu.compute_values:
         interpreter.install()
 
