@@ -22,7 +22,7 @@ def install(gpu: VirtualGpu) -> None:
         "triton.backends.nvidia.driver:CudaDriver.is_active", staticmethod(lambda: True)
     )
     # Where it finds no driver, Unsloth runs `ldconfig` to repair the machine.
-    patching.replace("triton.backends.nvidia.driver:libcuda_dirs", lambda: [])
+    patching.replace("triton.backends.nvidia.driver:libcuda_dirs", list)
     if gpu.compute_values:
         interpreter.install()
 
