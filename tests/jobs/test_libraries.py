@@ -102,6 +102,22 @@ def test_a_framework_that_checks_its_settings_finds_flash_attention(tmp_path):
     assert result.codes == ["refused"]  # version 4 needs Hopper
 
 
+@needs("kernels")
+def test_flash_attention_from_the_hub_is_modelled_without_a_download(tmp_path):
+    source = """
+        from kernels import get_kernel, has_kernel
+        from measuring import *
+
+        assert has_kernel("kernels-community/flash-attn3")
+        attend = get_kernel("kernels-community/flash-attn3").flash_attn_interface.flash_attn_func
+        q = torch.ones(2, 2048, 32, 128, dtype=torch.bfloat16, device="cuda")
+        report(peak=peak(lambda: attend(q, q, q, causal=True, window_size=(512, 0))))
+        """
+    result = measure(tmp_path, source, device="l4", env={"HF_HUB_OFFLINE": "1"})
+    assert result.figures["peak"] == 32 * MIB + MIB // 2 + 16  # the result, its sums and a seed
+    assert "flash-attn3 was modelled" in result.notes["flash_attention_version"]
+
+
 def test_an_unsupported_library_is_named_with_a_remedy(tmp_path):
     (tmp_path / "xformers").mkdir()
     (tmp_path / "xformers/__init__.py").write_text("")

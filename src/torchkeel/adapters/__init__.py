@@ -20,6 +20,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "deepspeed": ("deepspeed",),
     "flash_attn": ("flash_attn",),
     "generation": ("transformers",),
+    "hub_kernels": ("kernels",),
     "lightning": ("lightning", "pytorch_lightning"),
     "missing_weights": ("transformers",),
     "torchvision": ("torchvision",),

@@ -1,11 +1,11 @@
 """Transformers: FlashAttention without flash-attn, and the Trainer's evaluations."""
 
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from torchkeel.adapters import flash_attn, import_site
+from torchkeel.adapters.hub_kernels import FLASH_REPOSITORY
 from torchkeel.adapters.numpy import as_invented_tensors
 from torchkeel.adapters.schedule import schedule
 from torchkeel.base import patching
@@ -13,10 +13,7 @@ from torchkeel.base.errors import refused_by_card
 from torchkeel.base.import_hook import when_imported
 from torchkeel.virtual_gpu import VirtualGpu
 
-# The names of later versions, and of the builds that `kernels` would download from the hub.
-_OTHER_FLASH_KERNELS = re.compile(
-    r"flash_attention_[34]|kernels-community/(vllm-)?flash-attn[234]?(@.*)?"
-)
+_LATER_FLASH_VERSIONS = ("flash_attention_3", "flash_attention_4")
 _LOADER = "transformers.core_model_loading"
 
 
@@ -73,14 +70,11 @@ def _gather_without_ram(gpu: VirtualGpu) -> None:
 
 
 def _offer_flash_attention(gpu: VirtualGpu) -> None:
-    def capability() -> tuple[int, int]:
-        return gpu.profile.compute_capability or (0, 0)
-
     def is_wanted() -> bool:
         """A framework that asks while it runs is checking what its user's settings call for."""
         asker = import_site.importing_frames()[0].f_globals.get("__name__", "")
         is_own = asker.partition(".")[0] == "transformers"
-        if is_own or import_site.is_importing() or capability() < flash_attn.OLDEST_CAPABILITY:
+        if is_own or import_site.is_importing() or not flash_attn.runs_on(gpu):
             return False
         flash_attn.require()
         return True
@@ -106,16 +100,12 @@ def _offer_flash_attention(gpu: VirtualGpu) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> str:
-        name = attn_implementation
-        if name == "flash_attention_4" and capability() < (9, 0):
-            text = f"FlashAttention4 requires compute capability >= 9, but found {capability()}"
+        name, capability = attn_implementation, gpu.profile.compute_capability or (0, 0)
+        if name == "flash_attention_4" and capability < (9, 0):
+            text = f"FlashAttention4 requires compute capability >= 9, but found {capability}"
             raise refused_by_card(ImportError(text))
-        if _OTHER_FLASH_KERNELS.fullmatch(name or ""):
-            gpu.findings.note(
-                "flash_attention_version",
-                f"{name} was modelled as FlashAttention 2, which keeps the same tensors for the "
-                "backward pass. Their temporary buffers may differ.",
-            )
+        if name in _LATER_FLASH_VERSIONS or FLASH_REPOSITORY.fullmatch(name or ""):
+            flash_attn.note_other_version(gpu, name)
             name = "flash_attention_2"
         if name == "flash_attention_2":
             flash_attn.require()

@@ -20,7 +20,7 @@ from torchkeel.snapshots.model import Frame
 from torchkeel.virtual_gpu import VirtualGpu
 
 VERSION = "2.8.3"  # whose source the rules follow
-OLDEST_CAPABILITY = (8, 0)
+_OLDEST_CAPABILITY = (8, 0)
 
 _INTERFACE = "flash_attn.flash_attn_interface"
 _STAND_INS = {"flash_attn": "interface", "flash_attn.bert_padding": "padding"}
@@ -53,7 +53,19 @@ def is_offered(gpu: VirtualGpu) -> bool:
     is_users = owner_of(Frame(code.co_filename, 0, code.co_name)) is Owner.USER
     # A model's own code from the hub is as much the user's choice.
     is_users = is_users or "transformers_modules" in code.co_filename
-    return is_users and (gpu.profile.compute_capability or (0, 0)) >= OLDEST_CAPABILITY
+    return is_users and runs_on(gpu)
+
+
+def runs_on(gpu: VirtualGpu) -> bool:
+    return (gpu.profile.compute_capability or (0, 0)) >= _OLDEST_CAPABILITY
+
+
+def note_other_version(gpu: VirtualGpu, name: str) -> None:
+    gpu.findings.note(
+        "flash_attention_version",
+        f"{name} was modelled as FlashAttention 2, which keeps the same tensors for the "
+        "backward pass. Their temporary buffers may differ.",
+    )
 
 
 def find_stand_in(gpu: VirtualGpu, name: str) -> ModuleSpec | None:

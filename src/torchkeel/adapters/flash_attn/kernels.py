@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchkeel import ops, virtual_gpu
-from torchkeel.adapters.flash_attn import OLDEST_CAPABILITY, reference
+from torchkeel.adapters.flash_attn import reference, runs_on
 from torchkeel.base.errors import UnsupportedError, refused_by_card
 from torchkeel.ops.costs import precision_of
 from torchkeel.ops.rules.common import FLOAT, Needs, divide_up, round_up
@@ -39,7 +39,7 @@ def _gpu() -> virtual_gpu.VirtualGpu:
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """Refuses what the real kernels refuse."""
-    if (_gpu().profile.compute_capability or (0, 0)) < OLDEST_CAPABILITY:
+    if not runs_on(_gpu()):
         raise refused_by_card(RuntimeError("FlashAttention only supports Ampere GPUs or newer."))
     if q.dtype not in (torch.float16, torch.bfloat16) or not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("FlashAttention needs q, k and v to be all fp16 or all bf16")
