@@ -16,7 +16,6 @@ from torchkeel.plan import planner
 planner._SUPERVISOR = {!r} + planner._SUPERVISOR
 sys.exit(main())
 """
-_NO_SECCOMP = "from torchkeel.plan.guard import seccomp; seccomp.MACHINE = None;"
 
 
 def plan(
@@ -25,14 +24,12 @@ def plan(
     *options,
     program=("program.py",),
     device="t4",
-    kernel=True,
     setup="",
     prefix=(),
     **settings,
 ):
     """Plan `source` as program.py in `folder`. The result has the JSON as `.json`."""
     (folder / "program.py").write_text(textwrap.dedent(source).lstrip("\n"))
-    setup += "" if kernel else _NO_SECCOMP
     command = [sys.executable, "-c", _WITH_SETUP.format(setup)] if setup else [TORCHKEEL]
     output = folder.with_name(f"{folder.name}.json")
     arguments = ["plan", "--device", device, "--json", output, *options, *program]

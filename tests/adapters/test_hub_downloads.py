@@ -2,14 +2,15 @@
 
 import json
 import os
+import zipfile
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plans import plan
+from plans import contents, plan
 from processes import python
-from stand_in_hub import TOKEN, Hub
+from stand_in_hub import COMMIT, TOKEN, Hub
 from torchkeel.adapters.hollow_download import FIRST_BYTES, HOLES, write_hollow
 
 transformers = pytest.importorskip("transformers")
@@ -62,7 +63,8 @@ def test_every_way_to_download_skips_the_large_tensors(tmp_path, hub):
         tmp_path,
         READ
         + """
-        shutil.copytree(hub.snapshot_download("me/parts"), "copied before any weights")
+        torch.ones(1 << 20, device="cuda").sum().item()  # downloads go on after an invented value
+        shutil.copytree(hub.snapshot_download("me/parts"), "copied")
         with pytest.raises(hub.errors.GatedRepoError):
             hub.hf_hub_download("gated/one", "model.safetensors", token=False)
         with pytest.raises(hub.errors.EntryNotFoundError):
@@ -92,6 +94,56 @@ def test_every_way_to_download_skips_the_large_tensors(tmp_path, hub):
     assert f"Bearer {TOKEN}" in {request.token for request in hub.requests}
     assert weights_under(tmp_path) == []
     assert sorted(os.listdir(tmp_path)) == ["hf", "own-cache", "program.py"]
+
+
+def test_the_cache_only_gains_whole_files_and_allowed_paths_no_hollow_ones(tmp_path, hub):
+    write_weights(hub.root / "me/model/model.safetensors")
+    (hub.root / "me/model/config.json").write_text("{}")
+    repository = tmp_path / "hf/hub/models--me--model"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("0" * 40)
+    source = """
+        import shutil, huggingface_hub as hub
+        shutil.copytree(hub.snapshot_download("me/model"), "copied")
+        hub.snapshot_download("me/model", local_dir="local")
+        hub.file_exists("me/model", "absent.json")
+        """
+    options = [f"--allow-writes={name}" for name in ("copied", "local", "hf")]
+    result = plan(tmp_path, source, *options, env=hub.environment(tmp_path / "hf"))
+    assert result.json["ended"]["exit_status"] == 0, result.stderr
+    [blob], pointer = (repository / "blobs").iterdir(), repository / "snapshots" / COMMIT
+    assert result.json["downloaded"] == [str(blob), str(pointer / "config.json")]
+    files = {tmp_path / name: data for name, data in contents(tmp_path).items() if data}
+    assert files == {
+        blob: b"{}",
+        pointer / "config.json": b"{}",
+        repository / "refs/main": b"0" * 40,
+    }
+
+
+def test_torch_hub_keeps_weights_and_repositories_but_no_other_file(tmp_path, hub):
+    import torch
+
+    torch.save({"w": torch.ones(2)}, hub.root / "weights.pt")
+    with zipfile.ZipFile(hub.root / "main.zip", "w") as archive:
+        archive.writestr("repo-main/", "")
+        archive.writestr("repo-main/hubconf.py", "def answer(): return 42")
+    source = f"""
+        import torch
+        url = "{hub.storage}"
+        torch.ones(1 << 20, device="cuda").sum().item()
+        assert torch.hub.load_state_dict_from_url(url + "/weights.pt")["w"].tolist() == [1, 1]
+        torch.hub.download_url_to_file(url + "/main.zip", "to unpack.zip")
+        torch.hub._git_archive_link = lambda *_: url + "/main.zip"
+        assert torch.hub.load("me/repo:main", "answer", trust_repo=True, skip_validation=True) == 42
+        open(torch.hub.get_dir() + "/checkpoints/weights.pt", "r+b").write(b"spoilt")
+        """
+    result = plan(tmp_path, source, env={"TORCH_HOME": str(tmp_path), "no_proxy": "127.0.0.1"})
+    assert result.json["ended"]["exit_status"] == 0, result.stderr
+    assert {name: data for name, data in contents(tmp_path).items() if data is not None} == {
+        "hub/checkpoints/weights.pt": (hub.root / "weights.pt").read_bytes(),
+        "hub/me_repo_main/hubconf.py": b"def answer(): return 42",
+    }
 
 
 def test_what_cannot_be_skipped_is_announced_and_what_is_cached_is_used(tmp_path, hub):

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from torchkeel.plan import processes
-from torchkeel.plan.guard.file_guard import FileGuard
+from file_operations import PLACES, WEIGHTS
+from plans import plan
+from torchkeel.base.cache import cache_folder
 
-PROGRAM = Path(__file__).with_name("file_operations.py")
-WEIGHTS = b"\0invented\0"
+PROGRAM = Path(__file__).parents[1] / "file_operations.py"
 SEEDS = int(os.environ.get("TORCHKEEL_TEST_SEEDS", "15"))
 
 
 def populate(root, seeds):
-    for folder in (root / str(seed) for seed in seeds):
+    for folder in (root / PLACES[seed % len(PLACES)] / str(seed) for seed in seeds):
         (folder / "old/sub").mkdir(parents=True)
         for name in "a", "b", "old/a", "old/sub/a":
             (folder / name).write_text(f"precious {name}\n")
@@ -46,52 +46,36 @@ def state(root):
     return found
 
 
-@pytest.mark.parametrize(
-    ("first", "mode"), [(0, "default"), (10_000, "allow_writes"), (20_000, "keep_nothing")]
-)
-def test_the_program_sees_its_changes_and_the_originals_do_not(tmp_path, first, mode):
-    seeds, model, root = range(first, first + SEEDS), tmp_path / "model", tmp_path / "guarded"
+@pytest.mark.parametrize(("first", "is_allowed"), [(0, False), (10_000, True)])
+def test_the_program_sees_its_changes_and_the_originals_do_not(tmp_path, first, is_allowed):
+    seeds, model, root = range(first, first + SEEDS), tmp_path / "model", tmp_path / "guard"
     populate(model, seeds)
     populate(root, seeds)
-    before = state(root)
-    command = [sys.executable, "-I", str(PROGRAM), str(first), str(SEEDS)]
-    expected = subprocess.run(command, cwd=model, stdout=subprocess.PIPE, check=True).stdout
+    before, program = state(root), [str(PROGRAM), str(first), str(SEEDS)]
+    expected = subprocess.check_output([sys.executable, *program], cwd=model / "project")
 
-    def refuse(action, path, thread):
-        program.kill()
-
-    allowed = [] if mode == "default" else [str(root)]
-    guard = FileGuard(
-        tmp_path / "scratch", allowed, refuse, None, keep_files=mode != "keep_nothing"
-    )
-    script = ["sh", "-c", 'cd "$0" && exec "$@" > /dev/fd/$OUTPUT', str(root), *command]
-    with open(tmp_path / "output", "wb") as output:
-        os.set_inheritable(output.fileno(), True)
-        environment = os.environ | {"OUTPUT": str(output.fileno())}
-        program = guard.start(lambda _: processes.spawn(script, environment))
-        program.wait()
-    during = state(root)
-    changes = guard.finish(weights_since=0, any_format=True)
+    # Each of these is judged alone, so that some can stay.
+    allowed = [f"--allow-writes={root / path}" for path in before if path.parent.name.isdigit()]
+    caches = {"HF_HOME": root, "TORCH_HOME": root / "volume", "TORCHKEEL_CACHE": cache_folder()}
+    settings = {name: str(path) for name, path in {"HOME": root / "home", **caches}.items()}
+    result = plan(root / "project", "", *allowed * is_allowed, program=program, env=settings)
+    for ours in "project/program.py", "project.json":
+        (root / ours).unlink()
     after = state(root)
-    if changes.guard != "kernel":
-        pytest.skip("this system has no seccomp notifications")
 
-    assert (changes.refusal, program.returncode) == (None, 0)
-    lines = zip(
-        seeds, (tmp_path / "output").read_bytes().splitlines(), expected.splitlines(), strict=True
-    )
+    assert result.json["ended"]["exit_status"] == 0, result.stderr
+    lines = zip(seeds, result.stdout.splitlines(), expected.splitlines(), strict=True)
     for seed, seen, wanted in lines:
         for step, pair in enumerate(zip(json.loads(seen), json.loads(wanted), strict=True)):
             assert pair[0] == pair[1], f"seed {seed}, step {step}"
 
-    # While it runs, the disk gains only stand-ins for the new folders that it has entered.
-    assert during.items() >= before.items()
-    assert not any(isinstance(during[path][0], bytes) for path in during.keys() - before.keys())
-
+    assert (after == before) == (not is_allowed)
     in_the_model = state(model)
     written = {path: found[0] for path, found in after.items() if found != before.get(path)}
     assert all(in_the_model[path][0] == data for path, data in written.items())
     assert not any(WEIGHTS in data for data in written.values() if isinstance(data, bytes))
-    assert bool(written) == (mode != "keep_nothing")
-    assert (after.items() >= before.items()) == (mode != "allow_writes")
-    assert all(after[path] == before[path] for path in before if path.suffix == ".backup")
+    precious = [p for p in before if p.suffix == ".backup" or before[p][0] == b"\0real weights"]
+    assert all(after[path] == before[path] for path in precious)
+    kept = [Path(path).relative_to(root) for path in result.json["kept"]]
+    for path in written.keys() | (before.keys() - after.keys()):
+        assert any(path.is_relative_to(each) for each in kept)

@@ -7,15 +7,19 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from plans import contents, line_of, plan
-from processes import TORCHKEEL, python
+from processes import TORCHKEEL, execute
+from torchkeel.base.cache import cache_folder
 
+LISTENER = "foreign_listener.py"
 PROGRAM = """
 import ctypes, os, pathlib, shutil, sqlite3, subprocess, threading
 try:
@@ -33,13 +37,6 @@ def folder(tmp_path):
     (tmp_path / "old/file").write_text("precious")
     (tmp_path / "link").symlink_to("old/file")
     return tmp_path
-
-
-@pytest.fixture(scope="module")
-def kernel():
-    source = "from torchkeel.plan.guard.seccomp import *; print(bool(watch_this_thread({}, ())))"
-    if python(source).stdout.strip() != "True":
-        pytest.skip("this system has no seccomp notifications")
 
 
 def assert_ran_to_its_end(result):
@@ -60,7 +57,7 @@ def assert_stopped_in_time(folder, statement, action, **options):
     return result
 
 
-def test_the_program_reads_back_its_changes_and_the_verdict_names_them(kernel, folder):
+def test_the_program_reads_back_its_changes_and_the_verdict_names_them(folder):
     with sqlite3.connect(folder / "runs.db") as database:
         database.execute("create table runs as select 1 as number")
     with open(folder / "huge", "wb") as file:
@@ -89,10 +86,12 @@ def test_the_program_reads_back_its_changes_and_the_verdict_names_them(kernel, f
     assert (folder / "old").stat().st_mode == mode
     assert sorted(os.listdir(folder)) == ["huge", "link", "old", "program.py", "runs.db"]
     assert result.json["unchanged"] == [str(folder / name) for name in ("huge", "old", "runs.db")]
-    assert "only a private copy: huge, old, runs.db" in result.text
+    assert (
+        "changes to huge, old, runs.db were dropped. To keep one, add --allow-writes" in result.text
+    )
 
 
-def test_new_folders_can_be_entered_run_from_and_listened_in(kernel, folder):
+def test_new_folders_can_be_entered_run_from_and_listened_in(folder):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     source = """
@@ -109,11 +108,15 @@ def test_new_folders_can_be_entered_run_from_and_listened_in(kernel, folder):
                 server.bind("socket"), server.listen(), client.connect("socket")
                 pipe = "mkfifo pipe; echo through > pipe & cat pipe; rm a a.so"
                 assert subprocess.check_output(pipe, shell=True) == b"through\\n"
+                open("script", "w").write('#!/bin/sh -e\\necho "$0" "$@"')
+                os.chmod("script", 0o755)
+                assert subprocess.check_output(["./script", "a b"]) == b"./script a b\\n"
         with multiprocessing.get_context("fork").Manager() as manager, multiprocessing.Lock():
             assert manager.list([1])[0] == 1
         """
-    assert_ran_to_its_end(plan(folder, source))
-    assert os.listdir(folder / "build/deep") == ["a.c"]
+    before = contents(folder)
+    assert_ran_to_its_end(result := plan(folder, source))
+    assert (contents(folder), result.json["removed"]) == (before, [str(folder / "build")])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ def test_new_folders_can_be_entered_run_from_and_listened_in(kernel, folder):
         "subprocess.run(['/bin/sh', '-c', 'cd old; echo >> file'], env={})",
     ],
 )
-def test_a_file_too_large_to_copy_ends_the_plan_unless_it_is_truncated(kernel, folder, statement):
+def test_a_file_too_large_to_copy_ends_the_plan_unless_it_is_truncated(folder, statement):
     smaller_limit = "from torchkeel.plan.guard import overlay; overlay.MAX_COPY_BYTES = 4;"
     if subprocess.run(["cp", "--reflink", "old/file", "copy"], cwd=folder).returncode == 0:
         pytest.skip("copies are free on this file system")
@@ -134,95 +137,163 @@ def test_a_file_too_large_to_copy_ends_the_plan_unless_it_is_truncated(kernel, f
     assert "too large for a private copy" in result.text
 
 
-@pytest.mark.parametrize(
-    ("statement", "action"),
-    {
-        "open('link', 'a')": "append to",
-        "os.truncate('old/file', 0)": "overwrite",
-        "shutil.rmtree('old')": "delete",
-        "os.rename('old', 'new')": "rename",
-        "pathlib.Path('draft').touch(); os.replace('draft', 'old/file')": "overwrite",
-        "sqlite3.connect('old/file')": "write to",
-    }.items(),
-)
-def test_without_the_kernel_the_plan_ends_before_the_change(folder, statement, action):
-    result = assert_stopped_in_time(folder, statement, action, kernel=False)
-    assert "guarded only from Python" in result.text
+def test_under_another_filters_listener_and_signals_two_plans_see_the_same(folder):
+    source = """
+        import multiprocessing, os, signal, subprocess
+        open("train.log", "a").write("once")
+        subprocess.run("echo ' and again' >> train.log; echo changed > old/file", shell=True)
+        with multiprocessing.get_context("fork").Manager() as manager:
+            assert manager.list([1])[0] == 1
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        for _ in range(500):
+            os.mkdir("a"), os.rename("a", "b"), os.rmdir("b"), os.stat("link")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(open("train.log").read(), end="")
+        """
+    before, prefix = contents(folder), [sys.executable, Path(__file__).with_name(LISTENER)]
+    for _ in range(2):
+        assert_ran_to_its_end(result := plan(folder, source, prefix=prefix))
+        assert (result.stdout, contents(folder)) == ("once and again\n", before)
 
 
-@pytest.mark.parametrize("has_kernel", [True, False])
-def test_new_files_caches_and_allowed_files_are_the_programs_to_change(folder, has_kernel):
+def test_a_process_can_be_stopped_and_continued(folder):
+    source = """
+        import os, signal, subprocess
+        child = subprocess.Popen(["sh", "-c", "kill -STOP $$; exit 5"])
+        assert os.WIFSTOPPED(os.waitpid(child.pid, os.WUNTRACED)[1]) and child.poll() is None
+        child.send_signal(signal.SIGCONT)
+        assert child.wait() == 5
+        """
+    assert_ran_to_its_end(plan(folder, source))
+
+
+def test_a_plan_that_cannot_trace_is_refused_with_the_cause(folder):
+    inner = ["--", TORCHKEEL, "plan", "--device", "t4", "--", "touch", "made"]
+    result = plan(folder, "", program=inner)
+    assert "traces it already, as a debugger or another plan would" in result.text
+    assert result.json["removed"] == []
+
+
+def test_a_python_without_torchkeel_is_refused_but_may_be_a_helper(folder):
+    execute(sys.executable, "-m", "venv", "--without-pip", folder / "other")
+    other = folder / "other/bin/python"
+    (folder / "job.py").write_text("import torch; print('ran')")
+
+    def planned(*command):
+        return execute(TORCHKEEL, "plan", "--device", "t4", "--", *command, cwd=folder)
+
+    refused = planned(other, "-c", "print('ran')")
+    lost_on_the_way = planned("sh", "-c", f"PYTHONPATH=. {sys.executable} job.py; echo ran")
+    for result, python in (refused, other), (lost_on_the_way, sys.executable):
+        assert (result.returncode, result.stdout) == (2, "")
+        assert f"starts {python} without torchkeel" in result.stderr
+    assert planned("sh", "-c", f"{other} -c 'print(1)'; echo 2").stdout == "1\n2\n"
+
+
+def test_only_allowed_paths_change_and_the_verdict_lists_them(folder):
     (folder / "cache").mkdir()
     (folder / "cache/entry").write_text("stale")
     (folder / "logs").mkdir()
     for name in "train.log", "logs/a.log", "logs/a.log.1", "logs/stale.log":
         (folder / name).write_text(f"{name}\n")
     source = """
-        import os, shutil, tempfile
-        os.makedirs("old", exist_ok=True)
-        os.makedirs("new/deep")
+        import os, shutil, sqlite3, tempfile
+        os.makedirs("new/deep"), os.makedirs("data/parts")
         os.remove("logs/stale.log")
         os.rename("logs/a.log.1", "logs/a.log.2"), os.rename("logs/a.log", "logs/a.log.1")
-        for path in "new/deep/a", "cache/entry", "train.log", "logs/a.log", os.devnull, "runs":
+        for path in "new/deep/a", "new/b", "cache/entry", "train.log", "logs/a.log", os.devnull:
             with open(path, "a") as file:
                 file.write("x")
-        os.rename("new", "moved")
-        shutil.copy("old/file", "moved/deep/a")
-        shutil.rmtree("moved")
+        open("data/parts/tokens", "wb").write(b"\\0\\1")
         with tempfile.TemporaryDirectory(), tempfile.TemporaryFile(), open("/dev/stdout", "w"):
-            pass
+            database = sqlite3.connect("study.db", isolation_level=None)
+            database.executescript("pragma journal_mode=wal; create table t as select 7")
+            os._exit(0)
         """
-    options = ["--allow-writes=train.log", "--allow-writes=logs"]
-    cache = {"TORCH_HOME": str(folder / "cache")}
-    assert_ran_to_its_end(plan(folder, source, *options, kernel=has_kernel, env=cache))
-    assert {name: data for name, data in contents(folder).items() if data} == {
-        "cache/entry": b"stalex",
+    options = [f"--allow-writes={p}" for p in ("train.log", "logs/", "new/b", "data", "study.db")]
+    result = plan(folder, source, *options, env={"TORCH_HOME": str(folder / "cache")})
+    assert_ran_to_its_end(result)
+    assert sqlite3.connect(folder / "study.db").execute("select * from t").fetchall() == [(7,)]
+    assert {n: data for n, data in contents(folder).items() if data and "study" not in n} == {
+        "cache/entry": b"stale",
+        "data/parts/tokens": b"\0\1",
         "link": b"precious",
         "logs/a.log": b"x",
         "logs/a.log.1": b"logs/a.log\n",
         "logs/a.log.2": b"logs/a.log.1\n",
+        "new/b": b"x",
         "old/file": b"precious",
-        "runs": b"x",
         "train.log": b"train.log\nx",
     }
-    assert not (folder / "moved").exists()
+    assert "stayed: data, logs/a.log, logs/a.log.1, logs/a.log.2, logs/stale.log," in result.text
+    assert result.json["removed"] == [str(folder / "new/deep")]
+    assert result.json["unchanged"] == [str(folder / "cache/entry")]
 
 
-def test_sigkill_of_everything_leaves_the_originals_the_downloads_and_no_checkpoint(kernel, folder):
+def test_an_interrupted_plan_keeps_a_log_and_no_half_of_a_data_set(folder):
     source = """
-        import os, shutil, time
+        import os, signal, time
+        os.makedirs("out/images")
+        open("out/images/1", "wb").write(b"\\0"), open("out/log", "a").write("begun")
+        os.kill(os.getppid(), signal.SIGTERM), time.sleep(100)
+        """
+    result = plan(folder, source, "--allow-writes=out")
+    assert contents(folder / "out") == {"log": b"begun"}
+    assert "Of out, nothing but logs could stay, because it may be unfinished" in result.text
+
+
+def test_the_bytecode_of_libraries_is_kept_in_our_cache(folder):
+    (library := folder / "site-packages").mkdir()
+    (library / "slow.py").write_text("print('first')")
+    (cache := folder.with_name(f"{folder.name}-cache")).mkdir()
+    for bridge in cache_folder().glob("bridge-*.so"):
+        (cache / bridge.name).symlink_to(bridge)
+    settings = {"PYTHONPATH": library, "TORCHKEEL_CACHE": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    settings = {name: str(value) for name, value in settings.items()}
+    plan(folder, "import slow", env=settings)
+    status = (library / "slow.py").stat()  # by which Python tells that its bytecode is current
+    (library / "slow.py").write_text("print('other')")
+    os.utime(library / "slow.py", ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert plan(folder, "import slow", env=settings).stdout == "first\n"
+    assert os.listdir(library) == ["slow.py"]
+
+
+def test_sigkill_of_everything_leaves_the_files_as_they_were(folder):
+    source = """
+        import os, shutil, socket, tempfile, time
         open("link", "w").write("changed")
         shutil.rmtree("old")
-        os.makedirs("out/checkpoint-1"), os.makedirs("deep/cache")
-        for path in "out/checkpoint-1/model.pt", "deep/cache/download":
+        os.makedirs("deep/cache"), os.chdir("deep"), os.mkfifo("pipe"), tempfile.mkdtemp()
+        socket.socket(socket.AF_UNIX).bind("socket")
+        for path in "cache/entry", "cache/entry.lock", f"/dev/shm/test-{os.getpid()}":
             open(path, "w").write("new")
-        print(os.path.dirname(os.readlink(f"/proc/self/fd/{os.open('out', 0)}")), flush=True)
+        print(path, flush=True)
         time.sleep(100)
         """
     before = contents(folder)
     command = [TORCHKEEL, "plan", "--device", "t4", "--allow-writes", ".", "--", sys.executable]
-    temporary = folder.with_name(f"{folder.name}-tmp")
-    temporary.mkdir()
-    settings = {"TORCH_HOME": str(folder / "deep/cache"), "TMPDIR": str(temporary)}
-    with subprocess.Popen(
-        [*command, "-c", textwrap.dedent(source)],
-        cwd=folder,
-        env=os.environ | settings,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as group:
-        private_folder = group.stdout.readline().strip()
-        os.killpg(group.pid, signal.SIGKILL)
-        group.stdout.read()
-    downloaded = {"deep": None, "deep/cache": None, "deep/cache/download": b"new"}
-    assert contents(folder) == before | downloaded
-    assert os.listdir(private_folder)
-    plan(folder, "", env=settings)
-    assert not os.path.exists(private_folder)
+    with tempfile.TemporaryDirectory() as temporary:
+        settings = {"TORCH_HOME": str(folder / "deep/cache"), "TMPDIR": temporary}
+        with subprocess.Popen(
+            [*command, "-c", textwrap.dedent(source)],
+            cwd=folder,
+            env=os.environ | settings,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        ) as group:
+            shared_memory = group.stdout.readline().strip()
+            os.killpg(group.pid, signal.SIGKILL)
+            group.stdout.read()
+        assert shared_memory.startswith("/dev/shm/")
+        assert (contents(folder), os.path.exists(shared_memory)) == (before, False)
+        assert len(os.listdir(temporary)) <= 1  # the private folder, unless this is in RAM
+        plan(folder, "", env=settings)
+        assert not os.listdir(temporary)
 
 
-def test_it_needs_no_privilege_and_grants_none(kernel, folder):
+def test_it_needs_no_privilege_and_grants_none(folder):
     (folder / "old/file").chmod(0o444)
     (folder / "log").write_text("old")
     (folder / "old").chmod(0o555)

@@ -23,6 +23,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "hub_kernels": ("kernels",),
     "lightning": ("lightning", "pytorch_lightning"),
     "missing_weights": ("transformers",),
+    "torch_hub": ("torch.hub",),
     "torchvision": ("torchvision",),
     "transformers": ("transformers",),
     "unsupported": tuple(missing.UNSUPPORTED),

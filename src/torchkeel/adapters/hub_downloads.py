@@ -1,7 +1,9 @@
 """In a plan, safetensors weights come from the Hugging Face hub without their large tensors.
 
 Such hollow files lie in a second cache, in the plan's scratch folder and in the hub's own layout.
-Every other file goes to the user's cache as usual, and what is there already is used from there.
+Every other file is added to the user's cache once it is whole, and what is there already is used
+from there. The cache's `refs` and `.no_exist` decide what an offline load finds, so changes to
+them are dropped, as is a `local_dir`, which would pass for the whole model.
 """
 
 import contextlib
@@ -14,7 +16,7 @@ from typing import Any
 
 from torchkeel.adapters.hollow_download import FIRST_BYTES, write_hollow
 from torchkeel.adapters.trackers import SCRATCH
-from torchkeel.base import patching
+from torchkeel.base import guard, patching
 from torchkeel.base.sizes import format_size
 from torchkeel.base.text import tell
 from torchkeel.virtual_gpu import VirtualGpu
@@ -22,6 +24,8 @@ from torchkeel.virtual_gpu import VirtualGpu
 _WHOLE_UP_TO_BYTES = 16 << 20
 _ANNOUNCED_FROM_BYTES = 64 << 20
 _WEIGHTS = ".safetensors"
+# The client's requests that only read, whatever their query.
+_DOWNLOADS = r"(?is)(GET |HEAD |POST [^ ]*/paths-info/).*\r\nuser-agent: [^\r]*hf_hub/"
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -31,8 +35,11 @@ def install(gpu: VirtualGpu) -> None:
     patching.wrap("huggingface_hub.file_download:hf_hub_download")(hub.download)
     patching.wrap("huggingface_hub._snapshot_download:snapshot_download")(hub.download_snapshot)
     patching.wrap("huggingface_hub.file_download:_download_to_tmp_and_move", optional=True)(
-        hub.announce_download
+        hub.download_whole
     )
+    patching.wrap("huggingface_hub.file_download:_create_symlink", optional=True)(_keep_pointer)
+    patching.wrap("huggingface_hub.file_download:is_xet_available", optional=True)(_may_use_xet)
+    guard.allow_requests(_DOWNLOADS)
     # Only the package's export: the hub's own code would copy a hollow file to a `local_dir`.
     patching.wrap("huggingface_hub:try_to_load_from_cache")(hub.look_up)
 
@@ -62,6 +69,8 @@ class _Hub:
                 )
                 raise
         self._note_skipped(hollow)
+        guard.withhold(hollow)
+        guard.withhold(file.cache / _folder_name(repo_id) / "refs")
         if file.local is None:
             return str(hollow)
         if file.local.resolve() != hollow.resolve():
@@ -96,7 +105,7 @@ class _Hub:
         found = original(repo_id, filename, cache_dir, revision, repo_type)
         return found or original(repo_id, filename, self._cache, revision, repo_type)
 
-    def announce_download(self, original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def download_whole(self, original: Callable[..., Any], *args: Any, **options: Any) -> None:
         name, size = options.get("filename", ""), options.get("expected_size") or 0
         if size >= _ANNOUNCED_FROM_BYTES:
             reason = (
@@ -109,7 +118,9 @@ class _Hub:
             total = format_size(sum(self._downloaded.values()))
             text = f"{total} were downloaded from the hub, such as {name}: {reason}."
             self._gpu.findings.note("hub_downloaded", text)
-        return original(*args, **options)
+        original(*args, **options)
+        if (path := options.get("destination_path")) and Path(path).parent.name == "blobs":
+            guard.keep_download(path)
 
     def _find_hollow(self, file: "_File") -> Path | None:
         """None leaves the file to the hub's client, which also raises its usual errors."""
@@ -188,6 +199,19 @@ class _File:
             return True
         blob = self.cache / _folder_name(self.repo_id) / "blobs" / remote.etag
         return bool(blob.exists() or self.cached(self.cache, remote.commit_hash))
+
+
+def _keep_pointer(
+    original: Callable[..., Any], src: str, dst: str, *args: Any, **options: Any
+) -> None:
+    original(src, dst, *args, **options)
+    if os.path.islink(dst) and Path(src).parent.name == "blobs":
+        guard.keep_download(dst)
+
+
+def _may_use_xet(original: Callable[[], bool]) -> bool:
+    """Its native client encrypts out of the guard's sight, so its downloads look like uploads."""
+    return original() and guard.allows_sending()
 
 
 def _client() -> Any:

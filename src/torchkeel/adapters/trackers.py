@@ -29,6 +29,7 @@ def tracker_settings(scratch: str) -> dict[str, str]:
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "TRACKIO_DIR": os.path.join(scratch, "trackio"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DISABLE_SAFETENSORS_CONVERSION": "1",  # or transformers asks the hub for a pull request
     }
 
 

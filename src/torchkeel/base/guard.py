@@ -9,6 +9,7 @@ import json
 import os
 
 DESCRIPTOR = 0x7FFF7E11  # startup/sitecustomize.py has it too
+PARK_SIGNAL = 62  # SIGRTMAX - 2: the thread that gets it gives up the GIL, and waits for good
 
 
 @functools.cache
@@ -42,8 +43,8 @@ def keep_download(path: str | os.PathLike[str]) -> None:
 
 
 def withhold(path: str | os.PathLike[str]) -> None:
-    """This file stands for weights that aren't there. Neither it nor a copy may be kept."""
-    tell("withhold", os.path.abspath(path))
+    """This file or folder stands for weights that aren't there. Neither it nor a copy may be kept."""
+    tell("withhold", os.path.realpath(path))
 
 
 def tell(*message: object) -> int:

@@ -90,7 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         action="append",
         default=[],
-        help="let the program change this existing file or folder, such as a log (may be repeated)",
+        help="keep the changes to this file or folder, except invented weights (may be repeated)",
     )
     group = parser.add_argument_group(
         "search", "{NAME} stands for the value in the program's arguments, --world-size and --cards"

@@ -22,17 +22,22 @@ _HEADER = 8
 _FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts use
 
 
-def create_spool() -> list[str | int] | None:
+def create_spool(*, inheritable: bool = True) -> list[str | int] | None:
     """Returns its address, for `open_spool`; None if there is nowhere to put it."""
     import tempfile
 
     try:
         with tempfile.TemporaryFile() as file:
-            descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, _FIRST_DESCRIPTOR)
+            duplicate = fcntl.F_DUPFD if inheritable else fcntl.F_DUPFD_CLOEXEC
+            descriptor = fcntl.fcntl(file, duplicate, _FIRST_DESCRIPTOR)
     except OSError:
         return None
     status = os.fstat(descriptor)
     return [f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino]
+
+
+def close_spool(address: list[Any]) -> None:
+    os.close(int(os.path.basename(address[0])))
 
 
 class Spool:

@@ -3,14 +3,14 @@
 Only this user's processes can open the spool, so pickles are safe here.
 """
 
+import errno
 import os
 import pickle
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from torchkeel.launch.spool import open_spool
+from torchkeel.launch.spool import close_spool, create_spool, open_spool
 
 POLL_SECONDS = 0.05
 
@@ -24,6 +24,12 @@ class Channel:
         self.address = address
         self._lock = threading.RLock()  # the spool's own lock is for a whole process
         os.register_at_fork(after_in_child=self._forget_lock)
+
+    @classmethod
+    def create(cls) -> "Channel":
+        if (address := create_spool(inheritable=False)) is None:
+            raise OSError(errno.ENOENT, "no folder is usable")
+        return cls(address)
 
     def post(self, message: object) -> None:
         data = pickle.dumps(message)
@@ -43,11 +49,9 @@ class Channel:
                 data = [each["message"]() for each in records if not names or each["kind"] in names]
             yield list(map(pickle.loads, data))
 
-    def wait_for(self, message: object) -> None:
-        for messages in self.follow(type(message)):
-            if message in messages:
-                return
-            time.sleep(POLL_SECONDS / 10)
+    def close(self) -> None:
+        """For the process that created it."""
+        close_spool(self.address)
 
     def _forget_lock(self) -> None:
         self._lock = threading.RLock()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torchkeel.plan.coverage import Coverage
-from torchkeel.plan.guard.file_guard import FileChanges
+from torchkeel.plan.guard.report import FileChanges
 from torchkeel.snapshots.model import Frame, ModuleName
 from torchkeel.timing.estimate import Record
 from torchkeel.virtual_gpu.state.findings import Guess, Note, Overflow, Unsupported

@@ -1,59 +1,87 @@
-"""Makes a plan. It changes nothing in the calling process, so any number can be made at once."""
+"""Makes plans. It changes nothing in the calling process, so any number can be made at once."""
 
 import contextlib
 import os
-import pickle
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
-from pathlib import Path
+from multiprocessing.connection import Connection
 
 from torchkeel import virtual_gpu
 from torchkeel.base.errors import TorchkeelError
 from torchkeel.plan.channel import POLL_SECONDS
 from torchkeel.plan.evidence import Outcome
+from torchkeel.plan.guard.store import remove_abandoned
 from torchkeel.plan.request import Request
 from torchkeel.plan.result import Plan
-from torchkeel.plan.supervisor import OUTCOME_FILE, REQUEST_FILE
 from torchkeel.plan.verdict import judge
 
 # Without the working folder on its path, where a file of the user's could shadow a module.
 _SUPERVISOR = (
     "import sys; sys.path = [entry for entry in sys.path if entry];"
-    "from torchkeel.plan.supervisor import main; main(sys.argv[1], int(sys.argv[2]))"
+    "from torchkeel.plan.supervisor import main; main(int(sys.argv[1]))"
 )
 
 
 def make_plan(request: Request, interrupt: threading.Event | None = None) -> Plan:
     """Setting `interrupt` ends the plan early, with its verdict so far."""
-    virtual_gpu.prepare(request.profile, request.conf)
-    with tempfile.TemporaryDirectory(prefix="torchkeel-") as scratch:
-        Path(scratch, REQUEST_FILE).write_bytes(pickle.dumps(request))
-        status = _run_supervisor(request, scratch, interrupt or threading.Event())
-        outcome = _read_outcome(Path(scratch, OUTCOME_FILE), status)
-    return judge(outcome, request.profile, request.price_per_hour)
+    with contextlib.closing(Planner()) as planner:
+        return planner.plan(request, interrupt)
 
 
-def _run_supervisor(request: Request, scratch: str, interrupt: threading.Event) -> int:
-    command = [sys.executable, "-c", _SUPERVISOR, scratch, str(os.getpid())]
-    with subprocess.Popen(
-        command, close_fds=False, stdin=request.stdin, stdout=request.stdout, stderr=request.stderr
-    ) as supervisor:
+class Planner:
+    """Makes plans, from any number of threads, in the folder and environment of its creation."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            command = [sys.executable, "-c", _SUPERVISOR, str(theirs.fileno())]
+            self._supervisor = subprocess.Popen(command, pass_fds=[theirs.fileno(), *_inherited()])
+
+    def plan(self, request: Request, interrupt: threading.Event | None = None) -> Plan:
+        virtual_gpu.prepare(request.profile, request.conf)
         try:
-            while supervisor.returncode is None and not interrupt.is_set():
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    supervisor.wait(POLL_SECONDS)
-        finally:
-            supervisor.terminate()  # if it still runs, it ends the program and cleans up
-        return supervisor.wait()
+            outcome = self._outcome_of(request, interrupt or threading.Event())
+        except (EOFError, ConnectionError):
+            raise self._lost_supervisor() from None
+        if isinstance(outcome, TorchkeelError):
+            raise outcome
+        return judge(outcome, request.profile, request.price_per_hour)
+
+    def close(self) -> None:
+        self._socket.close()
+        if self._supervisor.wait():
+            remove_abandoned()
+
+    def _outcome_of(self, request: Request, interrupt: threading.Event) -> Outcome | TorchkeelError:
+        given = enumerate((request.stdin, request.stdout, request.stderr))
+        streams = {number: descriptor for number, descriptor in given if descriptor is not None}
+        ours, theirs = socket.socketpair()
+        with Connection(ours.detach()) as connection:
+            with theirs:
+                message = b"P" + bytes(streams.keys())
+                socket.send_fds(self._socket, [message], [theirs.fileno(), *streams.values()])
+            connection.send(request)
+            while not connection.poll(POLL_SECONDS):
+                if interrupt.is_set():
+                    with contextlib.suppress(ConnectionError):  # the plan has just ended
+                        connection.send("interrupt")
+                    break
+            outcome: Outcome | TorchkeelError = connection.recv()
+            return outcome
+
+    def _lost_supervisor(self) -> TorchkeelError:
+        self._socket.close()
+        status = self._supervisor.wait()
+        how = f"was killed by signal {-status}" if status < 0 else "failed"
+        return TorchkeelError(f"there is no verdict, because the plan's supervisor process {how}")
 
 
-def _read_outcome(path: Path, status: int) -> Outcome:
-    if status or not path.exists():
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        raise TorchkeelError(f"there is no verdict, because the plan's supervisor process {how}")
-    outcome: Outcome | TorchkeelError = pickle.loads(path.read_bytes())
-    if isinstance(outcome, TorchkeelError):
-        raise outcome
-    return outcome
+def _inherited() -> list[int]:
+    """The descriptors that a program would get from its shell, as for `<(command)`."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            found += [descriptor] * (descriptor > 2 and os.get_inheritable(descriptor))
+    return found

@@ -25,7 +25,6 @@ class Request:
     conf: str | None = None
     keep_going: bool = False
     allow_writes: Sequence[str] = ()
-    keep_files: bool = True  # if False, no log or other file stays, except in caches
     rank: int = 0
     world_size: int | None = None  # if None, a launcher may tell
     cards: int = 1  # that one process sees

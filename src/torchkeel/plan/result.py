@@ -9,7 +9,7 @@ from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import Allowance
 from torchkeel.plan.coverage import Coverage
 from torchkeel.plan.evidence import Setup, Stop
-from torchkeel.plan.guard.file_guard import FileChanges
+from torchkeel.plan.guard.report import FileChanges
 from torchkeel.snapshots.model import Frame, Snapshot
 from torchkeel.timing.estimate import Timing
 from torchkeel.virtual_gpu.state.findings import Guess, Note, Overflow, Unsupported

@@ -8,10 +8,21 @@ def _start_runtime():
     if os.environ.get("TORCHKEEL_PYTHON") == os.path.realpath(sys.prefix) + " " + sys.version:
         __import__(os.environ["TORCHKEEL_RUNTIME"], fromlist=["start"]).start()
     elif os.environ.get("TORCHKEEL_PID") == str(os.getpid()):
+        _tell_the_guard()
         sys.stderr.write(
             "torchkeel: " + sys.executable + " is not the Python that torchkeel was started with, "
             "so it runs without torchkeel; install torchkeel there, and use that one\n"
         )
+
+
+def _tell_the_guard():
+    """In a plan this doesn't return, and the command is refused. See torchkeel.base.guard."""
+    import json
+
+    try:  # noqa: SIM105, as Python 2 can't suppress
+        os.write(0x7FFF7E11, json.dumps(["foreign_python", sys.executable]).encode())
+    except OSError:
+        pass
 
 
 def _run_shadowed_sitecustomize():

@@ -1,7 +1,8 @@
-"""Keeps a planned program from harming files, by giving it a private copy of what it changes.
+"""Keeps a planned program from changing files, and from sending invented values away.
 
-`seccomp` holds each of the `syscalls` that takes a path, and `emulator` answers it. The `view` says
-where a path leads, the `overlay` changes that view, and the bytes go to the `store`. When the
-program is dead, `publishing` moves out what may stay, going by its `contents`. `file_guard` is the
-way in, and `audit` is the fallback where the kernel offers too little.
+A `seccomp` filter stops the program at each of the `syscalls` that takes a path or sends, and the
+`tracer` hands it to the `guard`. For files, the `emulator` answers: the `view` says where a path
+leads, the `overlay` changes that view, and the bytes go to the `store`. `sends` judges the rest,
+with `sockets` and `requests`. Only `publishing` touches the real files, for downloads and for what
+`keeping` lets stay.
 """

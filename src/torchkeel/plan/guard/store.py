@@ -14,8 +14,9 @@ import tempfile
 from torchkeel.plan.guard.seccomp import libc
 
 MAX_COPY_BYTES = 1 << 30
+SHARED_MEMORY = "/dev/shm"
 
-_PREFIX, _LOCK = "torchkeel-files-", "lock"
+_PREFIX, _LOCK = "torchkeel-", "lock"
 _FICLONE = 0x40049409
 _TMPFS_MAGIC = 0x01021994
 
@@ -27,14 +28,9 @@ class TooLargeToCopy(Exception):
 class Store:
     """Its lock file names it, and is held while its plan lives. A plan removes abandoned ones."""
 
-    def __init__(self) -> None:
-        candidates = [tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache")]
-        parent = os.path.realpath(next(filter(_is_usable_disk, candidates), candidates[0]))
-        for lock in glob.glob(f"{glob.escape(parent)}/{_PREFIX}*/{_LOCK}"):
-            with contextlib.suppress(OSError), open(lock, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if file.read() == os.fsencode(abandoned := os.path.dirname(lock)):
-                    _remove_tree(abandoned)
+    def __init__(self, parent: str | None = None) -> None:
+        parent = parent or _disk()
+        remove_abandoned(parent)
         self.folder = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
         self._lock = os.open(f"{self.folder}/{_LOCK}", os.O_RDWR | os.O_CREAT, 0o600)
         with contextlib.suppress(OSError):  # without a lock, no other plan may remove it
@@ -53,9 +49,19 @@ class Store:
         os.close(self._lock)
 
 
+def remove_abandoned(*parents: str) -> None:
+    """Remove the stores whose supervisor was killed."""
+    for parent in parents or (_disk(), SHARED_MEMORY):
+        for lock in glob.glob(f"{glob.escape(parent)}/{_PREFIX}*/{_LOCK}"):
+            with contextlib.suppress(OSError), open(lock, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if file.read() == os.fsencode(abandoned := os.path.dirname(lock)):
+                    _remove_tree(abandoned)
+
+
 def copy_file(source: str, destination: str, limit: int | None = None) -> None:
     """Shares the blocks where the file system can. Otherwise it copies all but the holes."""
-    with open(source, "rb") as old, open(destination, "xb") as new:
+    with open(source, "rb") as old, open(destination, "wb") as new:
         status = os.fstat(old.fileno())
         try:
             fcntl.ioctl(new, _FICLONE, old.fileno())
@@ -82,6 +88,11 @@ def _copy_data(source: int, destination: int) -> None:
         if not (sent := os.sendfile(destination, source, position, size)):
             return
         position += sent
+
+
+def _disk() -> str:
+    candidates = [tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache")]
+    return os.path.realpath(next(filter(_is_usable_disk, candidates), candidates[0]))
 
 
 def _is_usable_disk(folder: str) -> bool:

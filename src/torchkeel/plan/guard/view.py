@@ -8,7 +8,7 @@ renaming copies nothing. Folders are known by their real paths, which never chan
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchkeel.plan.guard.seccomp import failure
@@ -34,9 +34,14 @@ class Place(NamedTuple):
 class View:
     def __init__(self) -> None:
         self.table: dict[str, dict[str, str]] = {}
-        self.stand_ins: dict[str, str] = {}  # working folders that stand for a private folder
         self._positions: dict[str, tuple[str, str]] = {}  # the table, by real path
         self._remembered: dict[tuple[str, str], Place] = {}
+
+    def copy(self) -> "View":
+        other = View()
+        other.table = {folder: dict(entries) for folder, entries in self.table.items()}
+        other._positions = dict(self._positions)
+        return other
 
     def put(self, place: Place, real: str) -> None:
         """Make `real` stand at a place, or nothing if it is ""."""
@@ -53,22 +58,9 @@ class View:
             del self.table[place.folder]
         self._remembered.clear()
 
-    def is_listed(self, place: Place) -> bool:
-        return place.name in self.table.get(place.folder, ())
-
-    def find(
-        self,
-        path: str,
-        start: str = "/",
-        *,
-        follow: bool = False,
-        thread: int = 0,
-        visit: Callable[[Place], object] | None = None,
-    ) -> Place:
+    def find(self, path: str, start: str = "/", *, follow: bool = False, thread: int = 0) -> Place:
         """Walk a path from the real folder `start`, as the kernel would, and fail as it would."""
-        folder = self.stand_ins.get(start, start)
-        here = Place(folder, ".", folder, stat.S_IFDIR, folder != start)
-        return self._walk(path, here, follow, thread, visit)
+        return self._walk(path, Place(start, ".", start, stat.S_IFDIR, False), follow, thread)
 
     def find_quickly(self, path: str, start: str, *, follow: bool, thread: int) -> Place:
         """For reads, which are many: it remembers the way to each folder."""
@@ -80,12 +72,14 @@ class View:
                 self._remembered.clear()
             folder = self.find(head + "/.", start, follow=True, thread=thread)
             self._remembered[start, head] = folder
-        return self._walk(name, folder, follow, thread, None)
+        if name not in (".", "..") and not stat.S_ISLNK((place := self._step(folder, name)).mode):
+            return place
+        return self._walk(name, folder, follow, thread)
 
     def entries(self, folder: str) -> Iterator[tuple[str, str]]:
         """The name and the real path of each thing in a folder."""
         listed = self.table.get(folder, {})
-        yield from ((name, real) for name, real in listed.items() if real)
+        yield from ((name, real) for name, real in listed.items() if os.path.lexists(real))
         yield from (
             (name, _join(folder, name)) for name in os.listdir(folder) if name not in listed
         )
@@ -98,14 +92,7 @@ class View:
         folder, name = self._positions.get(real) or os.path.split(real)
         return _join(self.path_of(folder), name) if name else folder
 
-    def _walk(
-        self,
-        path: str,
-        here: Place,
-        follow: bool,
-        thread: int,
-        visit: Callable[[Place], object] | None,
-    ) -> Place:
+    def _walk(self, path: str, here: Place, follow: bool, thread: int) -> Place:
         names, links = _names_in_reverse(path), 0
         while names:
             name = names.pop()
@@ -114,8 +101,6 @@ class View:
             if here.real == "/proc" and name in ("self", "thread-self"):
                 name = str(thread)
             here = self._step(here, name)
-            if visit and here.mode:
-                visit(here)
             if stat.S_ISLNK(here.mode) and (names or (follow and not _is_given_descriptor(here))):
                 if (links := links + 1) > _MAX_LINKS:
                     raise failure(errno.ELOOP)
@@ -143,6 +128,10 @@ class View:
         except FileNotFoundError:
             mode = 0
         return Place(folder, name, real, mode, is_diverted)
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def _join(folder: str, name: str) -> str:

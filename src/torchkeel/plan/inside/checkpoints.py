@@ -1,4 +1,4 @@
-"""Tells the file guard which saves hold weights, and keeps large ones from taking real space.
+"""Tells the guard when weights are saved, and keeps large saves from taking real space.
 
 Saving would give invented weights real bytes, so a large checkpoint is written hollow: as a sparse
 file that has its shapes, and loads as zeros.
@@ -9,14 +9,12 @@ import io
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Collection
 from typing import Any
 
 from torchkeel.adapters import safetensors
-from torchkeel.base import patching
+from torchkeel.base import guard, patching
 from torchkeel.base.import_hook import when_imported
-from torchkeel.plan.guard.contents import Saved
 from torchkeel.virtual_gpu import VirtualGpu
 
 HOLLOW_FROM_BYTES = 64 << 20
@@ -28,12 +26,10 @@ class _Save(contextlib.ExitStack):
 
     def __init__(self, file: Any) -> None:
         super().__init__()
-        self.file, self.path, self.started = file, _path_of(file), time.time()
+        self.file, self.path = file, _path_of(file)
         self.weight_bytes, self.is_hollow = 0, False
         # A distributed checkpoint is many saves into one file, which count together.
         self.offset = self.position() if self.path else 0
-        if self.path == file:  # native code will open it, unseen where only Python is guarded
-            sys.audit("torchkeel.save", self.path)
 
     def position(self) -> int:
         is_seekable = isinstance(self.file, io.IOBase) and self.file.seekable()
@@ -42,9 +38,10 @@ class _Save(contextlib.ExitStack):
 
 class Checkpoints:
     def __init__(
-        self, gpu: VirtualGpu, report: Callable[[Saved], object], on_too_large: Callable[[], object]
+        self, gpu: VirtualGpu, on_save: Callable[[], object], on_too_large: Callable[[], object]
     ) -> None:
-        self._gpu, self._report, self._on_too_large = gpu, report, on_too_large
+        """`on_save` is called after each save that holds weights."""
+        self._gpu, self._on_save, self._on_too_large = gpu, on_save, on_too_large
         self._thread = threading.local()
         self._buffered_bytes = 0
 
@@ -56,7 +53,8 @@ class Checkpoints:
                 call.callback(setattr, self._thread, "save", getattr(self._thread, "save", None))
                 self._thread.save = call
                 original(obj, call.file, *args, **kwargs)
-            self._finish(call)
+            if call.weight_bytes:
+                self._on_save()
 
         def look_at_storages() -> None:
             # Every storage passes the taggers before any is written. Ours only looks.
@@ -70,6 +68,7 @@ class Checkpoints:
         call, storage = getattr(self._thread, "save", None), storage.untyped()
         if call is None or not self._are_weights(storage):
             return
+        guard.note_invention()
         call.weight_bytes += storage.nbytes()
         if call.path is None:
             self._buffered_bytes += storage.nbytes()
@@ -87,24 +86,16 @@ class Checkpoints:
         write_whole: safetensors.Write,
         write_hollow: safetensors.Write,
     ) -> None:
-        call = _Save(path)
-        call.weight_bytes = sum(each.nbytes for each in tensors if self._are_weights(each))
-        if call.weight_bytes < HOLLOW_FROM_BYTES:
+        weight_bytes = sum(each.nbytes for each in tensors if self._are_weights(each))
+        if weight_bytes:
+            guard.note_invention()
+        if weight_bytes < HOLLOW_FROM_BYTES:
             write_whole()
         else:
             self._note_hollow()
             write_hollow()
-        self._finish(call)
-
-    def _finish(self, call: _Save) -> None:
-        size, inode = call.position(), 0
-        if call.path:
-            with contextlib.suppress(OSError):
-                status = os.stat(call.path)
-                size, inode = size or status.st_size, status.st_ino
-        # NumPy may have carried invented values into a tensor that doesn't show them.
-        if call.weight_bytes or (inode and not self._gpu.host_has_invented_values):
-            self._report(Saved(size, call.started, bool(call.weight_bytes), inode))
+        if weight_bytes:
+            self._on_save()
 
     def _are_weights(self, data: Any) -> bool:
         """Even small ones that were computed belong to a run that never was."""
@@ -114,6 +105,17 @@ class Checkpoints:
 
     def _note_hollow(self) -> None:
         self._gpu.findings.guess("weights", "a large checkpoint was saved without its values")
+
+
+def watch_exports(gpu: VirtualGpu) -> None:
+    """Weights that were left unwritten on the host can reach a file without any save."""
+
+    @patching.wrap("torch:Tensor.numpy")
+    @patching.wrap("torch:Tensor.tolist")
+    def export(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if gpu.host_has_invented_values and gpu.holds_invented_values(tensor):
+            guard.note_invention()
+        return original(tensor, *args, **kwargs)
 
 
 def _unwrapped(file: Any) -> Any:

@@ -23,10 +23,8 @@ from torchkeel.launch.exits import Termination, before_os_exit
 from torchkeel.launch.job import Job
 from torchkeel.plan.channel import POLL_SECONDS, Channel, Closed
 from torchkeel.plan.evidence import End, Halted, Started, Stop, StopReason
-from torchkeel.plan.guard import file_guard
-from torchkeel.plan.guard.contents import Saved
-from torchkeel.plan.inside import launchers
-from torchkeel.plan.inside.checkpoints import Checkpoints
+from torchkeel.plan.inside import guarded, launchers
+from torchkeel.plan.inside.checkpoints import Checkpoints, watch_exports
 from torchkeel.plan.inside.collector import Collector
 from torchkeel.plan.ranks import planned_rank
 from torchkeel.virtual_gpu.state.stacks import current_lines, line_of_thread
@@ -58,6 +56,9 @@ def start() -> None:
     except TorchkeelError as error:
         tell(str(error))
         _exit_at_once(1)
+    guarded.install(options["scratch"])
+    if options["keeps_files"]:
+        watch_exports(gpu)
     adapters.install(gpu)
     launchers.install(options["rank"], options["world_size"])
     _Runtime(gpu, Channel(options["spool"]), options["steps"], options["look_ahead"]).start()
@@ -77,7 +78,6 @@ class _Runtime:
 
     def start(self) -> None:
         gpu, collector = self._gpu, self._collector
-        file_guard.install_in_program(self._channel)
         Checkpoints(gpu, self._after_save, lambda: self._stop("checkpoint")).install()
         when_imported("torch", lambda: collector.install(lambda: self._post(collector.figures())))
         when_imported("torch", self._simulate_other_ranks)
@@ -110,9 +110,8 @@ class _Runtime:
             self._course = Course(self._gpu, steps, self._steps, seconds, self._stop)
             self._course.install()
 
-    def _after_save(self, saved: Saved) -> None:
-        self._post(saved)
-        if self._course and saved.holds_weights:
+    def _after_save(self) -> None:
+        if self._course:
             self._course.note_checkpoint()
 
     def _after_fork(self) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import resource
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -45,7 +44,6 @@ class Trials:
         return self._slots - self._busy > 1
 
     def run(self, request: Request) -> Tried:
-        request = dataclasses.replace(request, keep_files=False)
         with self._slot():
             tried = self._plan(request)
         if tried.plan.verdict is Verdict.FAILED and "already in use" in tried.output.lower():
@@ -70,9 +68,9 @@ class Trials:
     def _plan(self, request: Request) -> Tried:
         if self._interrupt.is_set():
             raise Interrupted
-        with tempfile.TemporaryFile() as log:
+        with tempfile.TemporaryFile() as log, open(os.devnull) as nothing:
             quiet = dataclasses.replace(
-                request, stdin=subprocess.DEVNULL, stdout=log.fileno(), stderr=log.fileno()
+                request, stdin=nothing.fileno(), stdout=log.fileno(), stderr=log.fileno()
             )
             plan = make_plan(quiet, self._interrupt)
             log.seek(max(log.seek(0, os.SEEK_END) - _KEPT_OUTPUT_BYTES, 0))

@@ -62,6 +62,8 @@ def plan_json(plan: Plan) -> Json:
         "withheld": plan.withheld,
         "removed": plan.files.removed,
         "unchanged": plan.files.unchanged,
+        "kept": plan.files.kept,
+        "downloaded": plan.files.downloaded,
         "guard": plan.files.guard,
     }
 

@@ -138,15 +138,25 @@ def notes(plan: Plan) -> Iterator[str]:
 
 
 def _file_notes(plan: Plan) -> Iterator[str]:
-    if removed := plan.files.removed:
-        yield f"Removed these new files, which may hold invented values: {_paths(removed)}."
-    if unchanged := plan.files.unchanged:
-        yield f"Untouched, since the program changed only a private copy: {_paths(unchanged)}."
-    if plan.files.guard == "python":
+    files = plan.files
+    if dropped := sorted((*files.removed, *files.unchanged), key=_is_out_of_sight):
         yield (
-            "This system lacks the seccomp notifications of Linux 5.9, so files were guarded only "
-            "from Python, torch.save and safetensors, and not from other native code or programs."
+            f"The program's changes to {_paths(dropped)} were dropped. "
+            "To keep one, add --allow-writes PATH."
         )
+    for allowed, path, reason in files.obstacles:
+        subject = "it" if path == allowed else _paths([path])
+        yield f"Of {_paths([allowed])}, nothing but logs could stay, because {subject} {reason}."
+    if files.kept:
+        yield f"These changes stayed: {_paths(files.kept, len(files.kept))}."
+    if files.downloaded:
+        caches = _paths([os.path.commonpath(list(map(os.path.dirname, files.downloaded)))])
+        yield f"What was downloaded whole stayed in {caches}."
+
+
+def _is_out_of_sight(path: str) -> bool:
+    """Whether it is hidden, as caches are, or outside the working folder."""
+    return "/." in f"/{os.path.relpath(path)}"
 
 
 def _other_cards(plan: Plan) -> str:
@@ -205,8 +215,8 @@ def _ending(plan: Plan) -> Iterator[str]:
         yield f"The plan was interrupted after {steps}."
     elif stop.reason == "upload":
         yield (
-            f"The plan ended{where}, where the program was about to reach another machine or "
-            "start another program. It might have passed on a checkpoint of invented weights."
+            f"The plan ended{where}, before the program could send something to {stop.path}. "
+            "That might have held invented values. What follows wasn't planned."
         )
     elif stop.reason == "time":
         yield f"The plan ended{where}, because looking ahead took too long."
@@ -216,7 +226,7 @@ def _ending(plan: Plan) -> Iterator[str]:
         yield "The verdict covers only those steps. Without --steps, a plan looks further ahead."
 
 
-def _paths(paths: Sequence[str]) -> str:
-    relative = ((path, os.path.relpath(path)) for path in paths[:_LISTED_PATHS])
+def _paths(paths: Sequence[str], most: int = _LISTED_PATHS) -> str:
+    relative = ((path, os.path.relpath(path)) for path in paths[:most])
     names = ", ".join(path if short.startswith("..") else short for path, short in relative)
-    return names + (f" and {len(paths) - _LISTED_PATHS:,} more" if paths[_LISTED_PATHS:] else "")
+    return names + (f" and {len(paths) - most:,} more" if paths[most:] else "")

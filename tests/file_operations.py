@@ -2,7 +2,8 @@
 
     python file_operations.py FIRST_SEED COUNT
 
-It works in one folder for each seed, from Python, through the C library and in a shell.
+It works in one folder for each seed, from Python, through the C library and in a shell. That folder
+lies in the project, the home or a cache, by turns.
 """
 
 import ctypes
@@ -14,10 +15,12 @@ import stat
 import subprocess
 import sys
 
+from torchkeel.base import guard
+
 WEIGHTS = b"\0invented\0"
 NAMES = ["a", "b", "c", "old", "new", "link", "old/a", "old/b", "old/sub", "old/sub/a", "new/a"]
 NAMES += ["new/sub", "new/sub/a", "link/a", "old/../b", "new/../a", "./old//a", "alias"]
-FOLDERS = ["new", "old", "c", "new/sub"]  # a folder in an old file's place can't be entered
+PLACES = ["project", "home", "home/.cache/huggingface/hub", "volume", "project/__pycache__"]
 STEPS = 40
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -87,7 +90,8 @@ OPERATIONS = {
     "sh >>": lambda p, q, data: shell('cat "$1" > c.tmp && cat c.tmp >> "$2"', p, q),
     "sh mv": lambda p, q, data: shell('mv "$1" "$2"', p, q),
     "sh rm": lambda p, q, data: shell('rm -r "$1"', p),
-    "sh cd": lambda p, q, data: shell('cd "$1" && echo line >> a && ls', FOLDERS[len(p) % 4]),
+    "sh cd": lambda p, q, data: shell('cd "$1" && echo line >> a && ls', p),
+    "sh pwd": lambda p, q, data: shell('top=$(pwd -P); cd "$1" && pwd -P | cut -c${#top}-', p),
     "sh sed": lambda p, q, data: shell('sed -i s/e/E/ "$1"', p),
 }
 
@@ -120,7 +124,8 @@ def run(seed):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    root = os.getcwd()
+    root = os.path.dirname(os.getcwd())
+    guard.note_invention()
     for seed in range(first, first + count):
-        os.chdir(f"{root}/{seed}")
+        os.chdir(f"{root}/{PLACES[seed % len(PLACES)]}/{seed}")
         print(json.dumps(run(seed)))
