@@ -43,7 +43,7 @@ def keep_download(path: str | os.PathLike[str]) -> None:
 
 
 def withhold(path: str | os.PathLike[str]) -> None:
-    """This file or folder stands for weights that aren't there. Neither it nor a copy may be kept."""
+    """This path stands for weights that aren't there. Neither it nor a copy may be kept."""
     tell("withhold", os.path.realpath(path))
 
 
