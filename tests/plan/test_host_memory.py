@@ -72,6 +72,11 @@ def test_unwritten_tensors_may_exceed_the_ram_of_this_machine_even_at_a_fork(tmp
         pieces = [torch.empty(1 << 22) for _ in range(room >> 24)]
         assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
         torch.nn.Linear(8, 8).cuda()(torch.ones(8, device="cuda"))
+        try:
+            flat.as_strided([room], [0]).fill_(1)  # as large, but harmless were it not refused
+        except RuntimeError as error:
+            print(error)
         """
     result = plan(tmp_path, source)
     assert result.returncode == 0, result.stderr
+    assert "more than this machine's RAM" in result.stdout

@@ -1,6 +1,7 @@
 // Leaves out the CPU kernels that would fill the host's RAM with invented values or zeros.
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -125,6 +126,28 @@ std::optional<torch::jit::Stack> skip_scaling(const c10::OperatorHandle& op, Arg
   return skip_arithmetic(op, arguments);
 }
 
+std::optional<torch::jit::Stack> never_skip(const c10::OperatorHandle&, Arguments) {
+  return std::nullopt;
+}
+
+// Such a tensor can be allocated, but Linux would kill some process once it was written.
+void refuse_beyond_ram(Arguments arguments) {
+  static const size_t room = [] {
+    struct sysinfo machine = {};
+    sysinfo(&machine);
+    return (machine.totalram + machine.totalswap) * machine.mem_unit;
+  }();
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isTensor() || !argument.toTensor().defined()) continue;
+    const at::Tensor& tensor = argument.toTensor();
+    const size_t size = tensor.numel() * tensor.itemsize();
+    TORCH_CHECK(size <= room || !is_in_private_ram(tensor) || size > tensor.storage().nbytes(),
+                "torchkeel can't compute a host tensor of ", size,
+                " bytes, which is more than this machine's RAM. A plan leaves out weights, but not "
+                "data: plan with less of it, or on a larger machine");
+  }
+}
+
 struct KernelWithShortcut final : c10::OperatorKernel {
   KernelWithShortcut(c10::SafeKernelFunction kernel, Shortcut shortcut)
       : kernel(std::move(kernel)), shortcut(shortcut) {}
@@ -133,7 +156,10 @@ struct KernelWithShortcut final : c10::OperatorKernel {
                   torch::jit::Stack* stack) {
     size_t count = op.schema().arguments().size();
     std::optional<torch::jit::Stack> results = shortcut(op, torch::jit::last(*stack, count));
-    if (!results) return kernel.callBoxed(op, keys, stack);
+    if (!results) {
+      refuse_beyond_ram(torch::jit::last(*stack, count));
+      return kernel.callBoxed(op, keys, stack);
+    }
     torch::jit::drop(*stack, count);
     stack->insert(stack->end(), results->begin(), results->end());
   }
@@ -150,6 +176,7 @@ Shortcut shortcut_for(const c10::OperatorHandle& op) {
   if (is_one_of({"aten::mul_"})) return skip_scaling;
   // Initialisers, casts and loaders are made of these.
   if (is_one_of({"aten::copy_", "aten::normal_", "aten::uniform_"})) return skip_weights;
+  if (is_one_of({"aten::fill_", "aten::random_"})) return never_skip;
   // Those that gather outputs and score them, and the pointwise ones of an offloaded optimizer.
   bool is_arithmetic =
       is_one_of({"aten::cat", "aten::new_full", "aten::_softmax", "aten::_log_softmax"}) ||
