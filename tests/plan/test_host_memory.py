@@ -19,7 +19,7 @@ def test_gathered_logits_and_offloaded_state_are_counted_but_not_written(tmp_pat
         weights = torch.randn(1 << 27, device="cuda").cpu().requires_grad_()
         optimizer = torch.optim.AdamW([weights])
         before = peak_mib()
-        weights.grad = torch.zeros(1 << 27).pin_memory()
+        weights.grad = torch.full([1 << 27], 0.0).pin_memory()
         weights.grad.copy_(torch.randn(1 << 27, device="cuda"))
         optimizer.step()
         batches = [logits(32) for _ in range(256)]

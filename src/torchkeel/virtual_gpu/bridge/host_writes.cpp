@@ -4,6 +4,7 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 #include <string_view>
 
@@ -51,6 +52,14 @@ std::optional<torch::jit::Stack> zero_lazily(const c10::OperatorHandle&, Argumen
   torchkeel_discard(reinterpret_cast<uintptr_t>(target.data_ptr()), target.nbytes());
   count_as_unwritten(target);
   return torch::jit::Stack{target};
+}
+
+// `torch.full(size, 0.0)`, as DeepSpeed makes its offloaded buffers.
+std::optional<torch::jit::Stack> fill_lazily(const c10::OperatorHandle& op, Arguments arguments) {
+  const c10::IValue& value = arguments[1];
+  bool is_zero = value.isInt() ? value.toInt() == 0
+                               : value.isDouble() && std::bit_cast<uint64_t>(value.toDouble()) == 0;
+  return is_zero ? zero_lazily(op, arguments) : std::nullopt;
 }
 
 // Python decides, since it can see whether a model is being built or loaded.
@@ -173,10 +182,11 @@ Shortcut shortcut_for(const c10::OperatorHandle& op) {
     return std::find(names.begin(), names.end(), op.operator_name().name) != names.end();
   };
   if (is_one_of({"aten::zero_"})) return zero_lazily;
+  if (is_one_of({"aten::fill_"})) return fill_lazily;
   if (is_one_of({"aten::mul_"})) return skip_scaling;
   // Initialisers, casts and loaders are made of these.
   if (is_one_of({"aten::copy_", "aten::normal_", "aten::uniform_"})) return skip_weights;
-  if (is_one_of({"aten::fill_", "aten::random_"})) return never_skip;
+  if (is_one_of({"aten::random_"})) return never_skip;  // only to be refused beyond RAM
   // Those that gather outputs and score them, and the pointwise ones of an offloaded optimizer.
   bool is_arithmetic =
       is_one_of({"aten::cat", "aten::new_full", "aten::_softmax", "aten::_log_softmax"}) ||
