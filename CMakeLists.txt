@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
 project(torchkeel LANGUAGES C CXX)
 
-# Only for Linux: pyproject.toml says when the package is built without it.
+# pyproject.toml says when the package is built without it.
 add_subdirectory(native)

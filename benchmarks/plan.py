@@ -6,23 +6,34 @@ The targets are 30 s and 1.5 GiB for 7B, and 120 s and 3 GiB for 70B.
 
 70b/N plans examples/train_llama_fsdp.py as one of N ranks, with the targets of 70B.
 
+With --against, it instead plans a LoRA of Llama 3 8B under Trainer, here and with the torchkeel of
+another Python. Against b203b2b, a steady step must take a quarter of the CPU time, and the search
+for the largest batch a third of the time, each in no more RAM.
+
     python benchmarks/plan.py [7b] [70b] [70b/64] [70b/1024] [--only plan|tracker]
+    python benchmarks/plan.py --against OTHER/bin/python [--only step|search]
 """
 
 import argparse
 import contextlib
 import json
+import re
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
 GIB = 1 << 30
-PLAN = [sys.executable, "-m", "torchkeel", "plan", "--keep-going", "--json", "-"]
+PLAN = [sys.executable, "-m", "torchkeel", "plan", "--keep-going", "--steps=5", "--json", "-"]
 SHARDED = Path(__file__).parents[1] / "examples" / "train_llama_fsdp.py"
 STEPS = {"plan": 5, "tracker": 1}  # five would take the tracker minutes
+LORA = Path(__file__).with_name("lora_8b.py")
+LORA_STEPS = 6
+SPEEDUPS = {"step": 4, "search": 3}
 MODELS = {
     "7b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32},
     "70b": {
@@ -86,27 +97,58 @@ def commands_for(name):
 
 
 def measure(command):
-    """The seconds, the most RAM that all its processes held at once, and its JSON."""
+    """The seconds, the most RAM that all its processes held at once, its JSON and its log."""
     started, most = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryDirectory() as folder, psutil.Popen(command, cwd=folder, **pipes) as job:
         while True:
             try:
-                output, _ = process.communicate(timeout=0.05)
-                return time.perf_counter() - started, most, json.loads(output)
+                output, log = job.communicate(timeout=0.1)
+                return time.perf_counter() - started, most, json.loads(output), log
             except subprocess.TimeoutExpired:
                 with contextlib.suppress(psutil.Error):
-                    family = [process, *process.children(recursive=True)]
-                    most = max(most, sum(each.memory_info().rss for each in family))
+                    # A page that forks share counts once.
+                    family = [job, *job.children(recursive=True)]
+                    most = max(most, sum(each.memory_full_info().pss for each in family))
+
+
+def time_lora(python, task):
+    """The seconds, the RAM, and the answer, which must not depend on who gives it."""
+    plan = [python, "-m", "torchkeel", "plan", "--device=h100", "--json", "-"]
+    subprocess.run([*plan, "--", "true"], capture_output=True)  # builds the bridge
+    if task == "search":
+        seconds, ram, result, _ = measure([*plan, "--largest", "batch", LORA, "{batch}"])
+        return seconds, ram, [row["largest"] for row in result["rows"]]
+    _, ram, result, log = measure([*plan, f"--steps={LORA_STEPS}", LORA, "2"])
+    steps = [float(each) for each in re.findall(r"step took ([\d.]+) s", log)]
+    return statistics.median(steps[2:]), ram, result["devices"][0]["peak_reserved_bytes"]
+
+
+def compare(other, only):
+    print("task    seconds  against  speed-up  target  RAM GiB  against  same answer")
+    for task, target in SPEEDUPS.items():
+        if only in (None, task):
+            their_seconds, their_ram, their_answer = time_lora(other, task)
+            seconds, ram, answer = time_lora(sys.executable, task)
+            print(
+                f"{task:6}  {seconds:7.2f}  {their_seconds:7.2f}  {their_seconds / seconds:8.1f}  "
+                f"{target:6}  {ram / GIB:7.2f}  {their_ram / GIB:7.2f}  {answer == their_answer}",
+                flush=True,
+            )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", default=[*MODELS, "70b/64", "70b/1024"])
-    parser.add_argument("--only", choices=["plan", "tracker"])
+    parser.add_argument("--only", choices=["plan", "tracker", *SPEEDUPS])
+    parser.add_argument("--against", metavar="PYTHON", type=lambda path: Path(path).absolute())
     parser.add_argument("--be", choices=["train", "track"], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.be:
         {"train": train, "track": track}[arguments.be](*arguments.models)
+        return
+    if arguments.against:
+        compare(arguments.against, arguments.only)
         return
 
     subprocess.run([*PLAN, "--device=h200", "--", "true"], capture_output=True)  # builds the bridge
@@ -115,7 +157,7 @@ def main():
         for tool, command in commands_for(name).items():
             if arguments.only not in (None, tool):
                 continue
-            seconds, ram, result = measure(command)
+            seconds, ram, result, _ = measure(command)
             assert result["steps"] == STEPS[tool], result
             [device] = result["devices"]
             reserved = device.get("peak_reserved_bytes")

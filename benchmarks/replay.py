@@ -19,8 +19,9 @@ from torchkeel.gpu_allocator.driver import Driver
 from torchkeel.gpu_allocator.history import History
 from torchkeel.gpu_allocator.replay.session import replay
 from torchkeel.gpu_allocator.settings import Settings
+from torchkeel.gpu_allocator.snapshots import segments_of
 from torchkeel.snapshots.loading import load
-from torchkeel.snapshots.model import Event, Snapshot
+from torchkeel.snapshots.model import Snapshot
 from torchkeel.snapshots.parsing import from_dict
 
 TARGET = 200_000
@@ -49,18 +50,13 @@ def holes(allocator, allocations, rng):
         allocator.free(block)
 
 
-class Trace(History):
-    def add(self, action, address, size, cache, frames):
-        self.events.append(Event(action, address, size, cache.stream))
-
-
 def generate(workload, events, settings="", skip=0):
     allocator = CachingAllocator(Driver(1 << 40), Settings.parse(settings))
-    allocator.record_history(trace := Trace())
+    allocator.record_history(History(clock=None))
     workload(allocator, events // 3, random.Random(0))
     return Snapshot(
-        segments=from_dict(allocator.segments()).segments,
-        traces=[list(trace.events)[skip:]],
+        segments=from_dict(segments_of(allocator)).segments,
+        traces=[allocator.trace().as_events(tuple)[skip:]],
         settings=allocator.settings.as_snapshot(),
     )
 

@@ -18,8 +18,7 @@ nb::list rows(const auto& items, auto row) {
 }
 
 nb::object text(const stacks::Text& copy) {
-  const auto length = static_cast<Py_ssize_t>(copy.data.size()) / copy.bytes_per_character;
-  PyObject* string = PyUnicode_FromKindAndData(copy.bytes_per_character, copy.data.data(), length);
+  PyObject* string = copy.to_python();
   if (!string) throw nb::python_error();
   return nb::steal(string);
 }

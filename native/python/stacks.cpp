@@ -5,10 +5,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <span>
 #include <unordered_map>
-
-#include "python/frames.h"
 
 namespace torchkeel::stacks {
 namespace {
@@ -51,13 +48,13 @@ std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
 // end of its file name tell the newcomer apart, far cheaper than comparing whole strings would.
 std::uint64_t fingerprint(std::span<const TorchkeelFrame> frames) {
   std::uint64_t hash = frames.size();
-  for (const auto [code, offset] : frames) {
+  for (const auto [code, offset, _] : frames) {
     const std::string_view filename = data_of(code->co_filename);
     const std::size_t length = std::min(filename.size(), sizeof(std::uint64_t));
     std::uint64_t ending = 0;
     std::memcpy(&ending, filename.end() - length, length);
-    hash = mix(mix(hash, reinterpret_cast<Address>(code)), ending);
-    hash = mix(hash, reinterpret_cast<Address>(code->co_name));
+    hash = mix(mix(hash, reinterpret_cast<std::uintptr_t>(code)), ending);
+    hash = mix(hash, reinterpret_cast<std::uintptr_t>(code->co_name));
     hash = mix(hash, std::uint64_t(code->co_firstlineno) << 32 | std::uint32_t(offset));
   }
   return hash;
@@ -66,26 +63,21 @@ std::uint64_t fingerprint(std::span<const TorchkeelFrame> frames) {
 StackId add(std::span<const TorchkeelFrame> frames) {
   Table& table = registry.table;
   std::vector<std::uint32_t> stack;
-  for (const auto [code, offset] : frames) {
+  for (const auto [code, offset, _] : frames) {
     const Frame frame{copy_of(code->co_filename), copy_of(code->co_name),
                       PyCode_Addr2Line(code, offset)};
-    if (!registry.frame_indexes.contains(frame)) {
+    auto known = registry.frame_indexes.find(frame);
+    if (known == registry.frame_indexes.end()) {
       table.frames.push_back(frame);
-      registry.frame_indexes[frame] = static_cast<std::uint32_t>(table.frames.size() - 1);
+      known = registry.frame_indexes.emplace(frame, table.frames.size() - 1).first;
     }
-    stack.push_back(registry.frame_indexes[frame]);
+    stack.push_back(known->second);
   }
   table.stacks.push_back(std::move(stack));
   return static_cast<StackId>(table.stacks.size() - 1);
 }
 
-}  // namespace
-
-StackId capture() {
-  const std::lock_guard lock(registry.mutex);
-  if (registry.stopped) return 0;
-  TorchkeelFrame buffer[kMaxDepth];
-  const std::span frames(buffer, torchkeel_read_frames(buffer, kMaxDepth));
+StackId find_or_add(std::span<const TorchkeelFrame> frames) {
   if (frames.empty()) return 0;
   const std::uint64_t key = fingerprint(frames);
   const auto known = registry.by_fingerprint.find(key);
@@ -96,6 +88,36 @@ StackId capture() {
   } catch (const std::bad_alloc&) {
     return 0;
   }
+}
+
+}  // namespace
+
+PyObject* Text::to_python() const {
+  const auto length = static_cast<Py_ssize_t>(data.size()) / bytes_per_character;
+  return PyUnicode_FromKindAndData(bytes_per_character, data.data(), length);
+}
+
+StackId capture() {
+  const std::lock_guard lock(registry.mutex);
+  if (registry.stopped) return 0;
+  TorchkeelFrame frames[kMaxDepth];
+  PyThreadState* thread = PyGILState_GetThisThreadState();
+  return find_or_add({frames, torchkeel_read_frames(thread, frames, kMaxDepth)});
+}
+
+StackId intern(std::span<const TorchkeelFrame> frames) {
+  const std::lock_guard lock(registry.mutex);
+  return find_or_add(frames);
+}
+
+std::vector<std::uint32_t> frames_of(StackId stack) {
+  const std::lock_guard lock(registry.mutex);
+  return registry.table.stacks.at(stack);
+}
+
+Frame frame(std::uint32_t index) {
+  const std::lock_guard lock(registry.mutex);
+  return registry.table.frames.at(index);
 }
 
 Table table() {

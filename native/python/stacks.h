@@ -1,12 +1,18 @@
-// The table of Python stacks that the recorder's events point into. Capturing never takes the GIL,
-// so it can't deadlock, whatever locks the allocating thread holds.
+// The table of Python stacks that recorded events point into, on the CPU and the virtual GPU.
+// Capturing never takes the GIL, so it can't deadlock, whatever locks the allocating thread holds.
 #pragma once
 
 #include <compare>
+#include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "heap/recorder.h"
+#include "python/frames.h"
+
+namespace torchkeel {
+using StackId = std::uint32_t;  // 0 for none
+}
 
 namespace torchkeel::stacks {
 
@@ -15,6 +21,8 @@ struct Text {
   int bytes_per_character;
   std::string data;
   auto operator<=>(const Text&) const = default;
+
+  PyObject* to_python() const;  // a new reference
 };
 
 struct Frame {
@@ -28,8 +36,12 @@ struct Table {
   std::vector<std::vector<std::uint32_t>> stacks;  // by StackId; indexes of frames, innermost first
 };
 
-StackId capture();
+StackId capture();  // the calling thread's
+StackId intern(std::span<const TorchkeelFrame>);
+
 Table table();
+std::vector<std::uint32_t> frames_of(StackId);
+Frame frame(std::uint32_t index);
 
 // Call before the interpreter frees the states of threads that may still be allocating.
 void stop_capturing();

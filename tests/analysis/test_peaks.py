@@ -62,7 +62,7 @@ def test_a_trace_that_starts_mid_run_is_rewound(conf, seed):
     churn(gpu, seed, live)
     before = [counter(gpu, name, "current") for name in ("allocated_bytes", "reserved_bytes")]
     gpu.start_recording()
-    gpu.allocator.counters.reset_peaks()
+    gpu.allocator.native.reset_peaks()
     churn(gpu, seed + 100, live)
     device = gpu.analysis()
     assert not device.starts_empty
@@ -104,10 +104,10 @@ def test_the_peak_has_a_time_a_step_and_lines():
 
 def test_a_block_that_waits_for_another_stream_is_neither_allocated_nor_free():
     gpu = Gpu()
-    gpu.allocator.streams_lag = True
+    gpu.allocator.native.streams_lag = True
     gpu.free(gpu.allocate(30))
     block = gpu.allocate(30)
-    gpu.allocator.record_stream(block, 4096)
+    gpu.allocator.native.record_stream(block.address, 4096)
     gpu.free(block)
     end = gpu.analysis().end
     assert (end.allocated_bytes, *end.spare) == (0, 0, 0, 30 * MIB, 0)

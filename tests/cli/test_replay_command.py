@@ -7,7 +7,7 @@ from gpu_allocator.programs import FRAGMENTING, Machine, malloc
 from processes import execute, torchkeel
 from torchkeel.cli import main
 from torchkeel.gpu_allocator.settings import MIB
-from torchkeel.gpu_allocator.snapshots import snapshot
+from torchkeel.gpu_allocator.snapshots import segments_of, snapshot
 from torchkeel.hardware.catalog import device_profiles
 from torchkeel.snapshots.loading import load
 from torchkeel.snapshots.writing import save
@@ -127,7 +127,7 @@ def test_a_frames_name_stays_text(replay):
     ],
 )
 def test_bad_input_gets_one_line(arguments, code, cause):
-    save({"segments": Machine(1 << 30).run([malloc(0, 1)]).allocator.segments()}, "bare.pickle")
+    save({"segments": segments_of(Machine(1 << 30).run([malloc(0, 1)]).allocator)}, "bare.pickle")
     result = torchkeel("replay", *arguments.split())
     [line] = result.stderr.splitlines()
     assert (result.returncode, result.stdout) == (code, "")

@@ -11,8 +11,8 @@ from fuzz.text_targets import inert_output, saved, scratch
 from gpu_allocator.programs import SETTINGS
 from torchkeel import InputError, TorchkeelError
 from torchkeel.analysis.devices import analyse
+from torchkeel.gpu_allocator.replay.room import Card
 from torchkeel.gpu_allocator.replay.session import replay
-from torchkeel.gpu_allocator.replay.what_if import Card
 from torchkeel.gpu_allocator.settings import MIB, Settings
 from torchkeel.report.as_json import device_json
 from torchkeel.report.html import write_page

@@ -98,9 +98,8 @@ class Machine:
 
     def __init__(self, total, settings="", **options):
         self.allocator = CachingAllocator(FallingDriver(total), Settings.parse(settings), **options)
-        self.allocator.streams_lag = True
-        self.history = History(clock=iter(range(10**9)).__next__)
-        self.allocator.record_history(self.history)
+        self.allocator.native.streams_lag = True
+        self.allocator.record_history(History(clock=iter(range(10**9)).__next__))
         self.blocks = {}
 
     def run(self, program):
@@ -129,9 +128,9 @@ class Machine:
             case "free" if a in self.blocks:
                 allocator.free(self.blocks.pop(a), frames)
             case "record_stream" if a in self.blocks:
-                allocator.record_stream(self.blocks[a], b)
+                allocator.native.record_stream(self.blocks[a].address, b)
             case "synchronize":
-                allocator.synchronize(a)
+                allocator.native.synchronize(a)
             case "empty_cache":
                 allocator.empty_cache(frames)
             case "percent":
@@ -141,7 +140,7 @@ class Machine:
             case "begin" | "end" | "release":
                 getattr(allocator.pools, command)((0, a))
             case "reset_peaks" | "reset_accumulated":
-                getattr(allocator.counters, command)()
+                getattr(allocator.native, command)()
             case "expandable":
                 allocator.configure(allocator.settings.updated(f"expandable_segments:{bool(a)}"))
         return None

@@ -13,9 +13,8 @@ import torch
 
 from gpu_allocator.programs import SETTINGS, Machine, random_program
 from processes import execute
-from torchkeel.gpu_allocator.counters import PoolCounters
+from torchkeel.gpu_allocator.allocator import GAUGES, TieBreak
 from torchkeel.gpu_allocator.settings import MIB, VARIABLES
-from torchkeel.gpu_allocator.supply import TieBreak
 
 TALLIES = (
     "alloc_retries",
@@ -53,15 +52,15 @@ def pytorch_allocator(tmp_path_factory):
 def model_output(program, total, settings):
     machine = Machine(total, settings, tie_break=TieBreak.SEGMENT_AGE)
     for command in program:
+        earlier = machine.allocator.native.trace_length
         error = machine.execute(*command)
         lines = [
             f"event {e['action']} {e.get('addr', e.get('device_free'))} {e['size']} "
             f"{e['stream']} {e['pool_id'][1]}"
-            for e in machine.history.events
+            for e in machine.allocator.trace(earlier).as_dicts()
         ]
-        machine.history.events.clear()
         stats = machine.allocator.stats()
-        gauges = [stat for name in PoolCounters.__slots__ for stat in stats[name].values()]
+        gauges = [stat for name in GAUGES for stat in stats[name].values()]
         gauges += [stats["oversize_allocations"], stats["oversize_segments"]]
         counts = [count for stat in gauges for count in stat.values()]
         counts += [stats[f"num_{name}"] for name in TALLIES]

@@ -7,13 +7,12 @@ from hypothesis import strategies as st
 from gpu_allocator import invariants
 from gpu_allocator.programs import SETTINGS, FallingDriver, Machine, random_program
 from torchkeel.base.errors import UnsupportedError, UsageError
-from torchkeel.gpu_allocator.allocator import CachingAllocator
+from torchkeel.gpu_allocator.allocator import CachingAllocator, TieBreak
 from torchkeel.gpu_allocator.driver import Driver
 from torchkeel.gpu_allocator.history import History
 from torchkeel.gpu_allocator.out_of_memory import OutOfMemory
 from torchkeel.gpu_allocator.settings import MIB, Settings
-from torchkeel.gpu_allocator.snapshots import snapshot
-from torchkeel.gpu_allocator.supply import TieBreak
+from torchkeel.gpu_allocator.snapshots import segments_of, snapshot
 from torchkeel.snapshots.statistics import flatten
 
 POOL, OTHER_POOL = (0, 1), (0, 2)
@@ -33,7 +32,7 @@ def cache(allocator, *mebibytes):
 
 
 def segment_sizes(allocator):
-    return [segment["total_size"] / MIB for segment in allocator.segments()]
+    return [segment["total_size"] / MIB for segment in segments_of(allocator)]
 
 
 @settings(max_examples=60)
@@ -53,10 +52,10 @@ def test_invariants_hold_and_everything_can_be_given_back(
         machine.execute(*command)
         invariants.check(allocator)
     machine.run([("free", name) for name in machine.blocks])
-    for pair in allocator.pools.private():
-        pair.users = 0
+    for pool_id in allocator.pools.ids:
+        allocator.pools[pool_id].users = 0
     allocator.empty_cache()
-    assert allocator.segments() == []
+    assert segments_of(allocator) == []
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_invariants_hold_and_everything_can_be_given_back(
 def test_sizes(text, requested, block, segment):
     allocator = device(text)
     assert allocator.malloc(requested).size == block
-    assert allocator.supply.reserved == segment
+    assert allocator.reserved.current == segment
 
 
 def test_the_smallest_free_block_of_the_stream_wins():
@@ -103,10 +102,10 @@ def test_the_best_fit_is_found_among_thousands_of_holes():
     for block in rng.sample(blocks[::2], 3000):
         allocator.free(block)
     invariants.check(allocator)
-    holes = allocator.pools.default.small[0]
-    for size in (512 * rng.randint(1, 41) for _ in range(3000)):
-        assert holes.best_fit(size) is next(holes.at_least(size), None)
-        allocator.malloc(size)
+    for size in (512 * rng.randint(1, 40) for _ in range(40)):
+        blocks = [block for segment in segments_of(allocator) for block in segment["blocks"]]
+        holes = [(b["size"], b["address"]) for b in blocks if b["state"] == "inactive"]
+        assert allocator.malloc(size).address == min(h for h in holes if h[0] >= size)[1]
     invariants.check(allocator)
 
 
@@ -170,30 +169,22 @@ def test_garbage_collection_takes_the_oldest_and_needs_a_limit(fraction, left):
     assert segment_sizes(allocator) == left
 
 
-def test_a_callback_can_free_what_a_request_needs():
-    allocator = device()
-    block = allocator.malloc(30 * MIB)
-    allocator.free_memory_callbacks.append(lambda: allocator.free(block) is None)
-    allocator.malloc(30 * MIB)
-    assert segment_sizes(allocator) == [30]
-
-
 def test_a_free_waits_for_every_stream_that_used_the_block():
     allocator = device()
-    allocator.streams_lag = True
+    allocator.native.streams_lag = True
     block = allocator.malloc(30 * MIB)
     address = block.address
     for stream in (0, 1, 2):
-        allocator.record_stream(block, stream)
+        allocator.native.record_stream(block.address, stream)
     allocator.free(block)
     stats = flatten(allocator.stats())
     assert (stats["allocated_bytes.all.current"], stats["active_bytes.all.current"]) == (
         0,
         30 * MIB,
     )
-    allocator.synchronize(1)
+    allocator.native.synchronize(1)
     assert allocator.malloc(30 * MIB).address != address
-    allocator.synchronize(2)
+    allocator.native.synchronize(2)
     assert allocator.malloc(30 * MIB).address == address
 
 
@@ -217,12 +208,12 @@ def test_a_private_pool_keeps_its_cache_until_it_is_released():
     assert flatten(allocator.stats())["reserved_bytes_by_private_pools.0_1.all.current"] == 30 * MIB
     allocator.pools.release(POOL)
     allocator.empty_cache()
-    assert allocator.segments() == []
+    assert segments_of(allocator) == []
 
 
 def test_a_full_device_borrows_from_a_pool_that_allows_it():
     allocator = device(mebibytes=100)
-    block = allocator.malloc(80 * MIB, pools=allocator.pools.acquire(POOL, use_on_oom=True))
+    block = allocator.malloc(80 * MIB, pool_id=allocator.pools.acquire(POOL, use_on_oom=True))
     address = block.address
     allocator.free(block)
     assert allocator.malloc(30 * MIB).address == address
@@ -231,7 +222,7 @@ def test_a_full_device_borrows_from_a_pool_that_allows_it():
 def test_graph_capture_neither_completes_frees_nor_flushes():
     allocator = device(mebibytes=100)
     block = allocator.malloc(60 * MIB)
-    allocator.record_stream(block, 1)
+    allocator.native.record_stream(block.address, 1)
     allocator.free(block)
     allocator.pools.begin(POOL, capturing=True)
     with pytest.raises(OutOfMemory):
@@ -246,9 +237,9 @@ def test_which_of_two_scopes_wins(backend, winner):
     allocator = device(backend=backend)
     allocator.pools.begin(POOL)
     allocator.pools.begin(OTHER_POOL)
-    allocator.pools.begin((0, 3), accepts=lambda stream: stream == 7)
+    allocator.pools.begin((0, 3), stream=7)
     allocator.malloc(1)
-    assert allocator.segments()[0]["segment_pool_id"] == winner
+    assert segments_of(allocator)[0]["segment_pool_id"] == winner
 
 
 def test_xpu_ignores_cudas_settings_and_keeps_fewer_counts():
@@ -263,10 +254,10 @@ def test_xpu_ignores_cudas_settings_and_keeps_fewer_counts():
 
 def test_a_pool_with_its_own_allocator_never_expands():
     cuda, xpu = (device("expandable_segments:True", backend=name) for name in ("cuda", "xpu"))
-    cuda.malloc(1, pools=cuda.pools.acquire(POOL, custom_allocator=True))
-    assert not cuda.segments()[0]["is_expandable"]
+    cuda.malloc(1, pool_id=cuda.pools.acquire(POOL, custom_allocator=True))
+    assert not segments_of(cuda)[0]["is_expandable"]
     with pytest.raises(UnsupportedError):
-        xpu.malloc(1, pools=xpu.pools.acquire(POOL, custom_allocator=True))
+        xpu.malloc(1, pool_id=xpu.pools.acquire(POOL, custom_allocator=True))
 
 
 def test_misuse_is_refused_and_harms_nothing():

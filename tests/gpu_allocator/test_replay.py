@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from gpu_allocator.programs import SETTINGS, Machine, malloc, random_program
 from torchkeel.base.errors import InputError
+from torchkeel.gpu_allocator.allocator import TieBreak
+from torchkeel.gpu_allocator.replay.room import Card, Demand
 from torchkeel.gpu_allocator.replay.session import replay
-from torchkeel.gpu_allocator.replay.what_if import Card, what_if
 from torchkeel.gpu_allocator.settings import MIB, Settings
-from torchkeel.gpu_allocator.supply import TieBreak
 from torchkeel.snapshots.loading import load
 from torchkeel.snapshots.model import Event, Recording, Snapshot
 
@@ -85,7 +85,7 @@ def test_any_run_with_room_is_reproduced(seed, text, extras, tie_break, skip):
     machine = Machine(ROOMY, text, tie_break=tie_break).run(random_program(seed, 300, extras))
     outcome = assert_reproduced(machine.snapshot(skip)).recorded
     if not skip:
-        assert outcome.peak_allocated == machine.allocator.counters.all.allocated_bytes.peak
+        assert outcome.peak_allocated == machine.allocator.allocated.peak
 
 
 @pytest.mark.parametrize("text", [text for text in SETTINGS if "True,max_split" not in text])
@@ -99,16 +99,16 @@ def test_a_run_on_a_full_device_is_reproduced(text, seed):
 @given(seeds, st.sampled_from(SETTINGS), st.sampled_from(SETTINGS), st.integers(300, 1500))
 def test_a_what_if_is_what_the_program_would_have_done(seed, recorded, other, mebibytes):
     program = random_program(seed, 200)
-    device = only_device(Machine(ROOMY, recorded).run(program).snapshot())
+    demand = Demand(Machine(ROOMY, recorded).run(program).snapshot(), 0)
     # Ties by address would depend on where the driver puts segments that it never made.
-    by_age = replace(device.recorded.setup, tie_break=TieBreak.SEGMENT_AGE)
-    asked = Settings.parse(other), Card(mebibytes * MIB)
-    outcome = what_if(device.script, replace(device.recorded, setup=by_age), *asked).outcome
+    by_age = replace(demand.recorded.setup, tie_break=TieBreak.SEGMENT_AGE)
+    demand.recorded = replace(demand.recorded, setup=by_age)
+    outcome = demand.play(Settings.parse(other), Card(mebibytes * MIB))
 
     machine = Machine(mebibytes * MIB, other, tie_break=TieBreak.SEGMENT_AGE)
     error = next(filter(None, (machine.execute(*command) for command in program)), None)
-    assert outcome.peak_reserved == machine.allocator.counters.all.reserved_bytes.peak
-    assert outcome.peak_allocated == machine.allocator.counters.all.allocated_bytes.peak
+    assert outcome.peak_reserved == machine.allocator.reserved.peak
+    assert outcome.peak_allocated == machine.allocator.allocated.peak
     assert (outcome.failure and outcome.failure.shortage) == (error and error.shortage)
 
 

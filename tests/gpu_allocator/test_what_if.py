@@ -6,8 +6,9 @@ import pytest
 
 from gpu_allocator.programs import FRAGMENTING, Machine, malloc, random_program
 from torchkeel.analysis.devices import analyse
+from torchkeel.gpu_allocator.replay.room import Card, Demand
 from torchkeel.gpu_allocator.replay.session import replay
-from torchkeel.gpu_allocator.replay.what_if import Card, Verdict
+from torchkeel.gpu_allocator.replay.what_if import Verdict
 from torchkeel.gpu_allocator.settings import MIB, Settings
 from torchkeel.snapshots.model import Recording
 
@@ -132,7 +133,7 @@ def test_a_setting_without_effect_is_pointed_out(text, card, words):
 def test_tuning_finds_the_least_reserved_and_its_saving_is_real():
     tuning = replay(record(GROWING), tuned=True).tuning
     assert (tuning.best.settings.text, tuning.saving) == (EXPANDABLE, 420 * MIB)
-    assert Machine(1 << 40, EXPANDABLE).run(GROWING).allocator.supply.reserved == 100 * MIB
+    assert Machine(1 << 40, EXPANDABLE).run(GROWING).allocator.reserved.current == 100 * MIB
 
 
 def test_tuning_changes_nothing_for_a_tie():
@@ -176,3 +177,16 @@ def test_on_a_tight_card_expandable_segments_never_overlap(seed):
     [device] = analyse(replayed)
     assert device.peak_allocated_bytes == outcome.peak_allocated
     assert device.peak_reserved_bytes == outcome.peak_reserved
+
+
+def test_the_room_that_a_trace_needs():
+    # Two pinned segments of 40 MiB and one of 50; or four pages of 20, once an idle one is gone.
+    demand = Demand(record(FRAGMENTING), 0)
+    assert (demand.least_room(), demand.least_room(expandable=True)) == (130 * MIB, 80 * MIB)
+    assert [demand.fits(room * MIB) for room in (129, 130)] == [False, True]
+    assert [demand.fits(room * MIB, expandable=True) for room in (79, 80)] == [False, True]
+
+    # It reserves 520 MiB where it can, but only the last block is ever needed at once.
+    growing = Demand(record(GROWING), 0)
+    assert (growing.recorded.peak_reserved, growing.least_room()) == (520 * MIB, 100 * MIB)
+    assert growing.play(sizes=[30 * MIB] * 8).peak_reserved == 30 * MIB

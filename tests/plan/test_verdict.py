@@ -183,10 +183,9 @@ def test_a_card_that_is_full_of_cache_is_not_a_close_call():
     first = 10 * GIB
     allocator.free(allocator.malloc(first))
     allocator.malloc(TOTAL - first - GIB // 2)
-    counters = allocator.counters.all
     seen = evidence(
-        counters.allocated_bytes.peak,
-        peak_reserved=counters.reserved_bytes.peak,
+        allocator.allocated.peak,
+        peak_reserved=allocator.reserved.peak,
         snapshot=snapshot(allocator),
     )
     assert seen.cards[0].peak_reserved > TOTAL - GIB

@@ -6,8 +6,9 @@ from torchkeel.base.files import STDOUT, write_json
 from torchkeel.cli.exit_code import ExitCode
 from torchkeel.cli.options import add_outputs, capacity, check_outputs
 from torchkeel.gpu_allocator.allocator import Backend
+from torchkeel.gpu_allocator.replay.room import Card
 from torchkeel.gpu_allocator.replay.session import Replay, replay
-from torchkeel.gpu_allocator.replay.what_if import Card, Verdict
+from torchkeel.gpu_allocator.replay.what_if import Verdict
 from torchkeel.gpu_allocator.settings import Settings
 from torchkeel.hardware.catalog import find_profile
 from torchkeel.report.html import write_html

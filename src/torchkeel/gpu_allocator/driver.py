@@ -1,6 +1,7 @@
 """The device under the allocator: how much memory it has, and where that lies."""
 
 from torchkeel.gpu_allocator.sizing import SMALL_SEGMENT, round_up
+from torchkeel.snapshots.fields import WORD
 
 
 class Driver:
@@ -8,15 +9,14 @@ class Driver:
 
     def __init__(self, total: int, capacity: int | None = None, base: int = 0x7F << 40) -> None:
         self.total = total
-        # What the allocator can have: less than `total` beside a context or other processes.
-        # It may be changed at any time, even to more than `total`.
+        # What the allocator starts with: less than `total` beside a context or other processes.
         self.capacity = total if capacity is None else capacity
         self._next_address = base
 
     def place(self, size: int, expandable: bool) -> int:
         """Choose the address of a new segment."""
         address = self._next_address
-        self._next_address += round_up(size, SMALL_SEGMENT)
+        self._next_address = (address + round_up(size, SMALL_SEGMENT)) % WORD
         return address
 
     def release(self, address: int) -> None:

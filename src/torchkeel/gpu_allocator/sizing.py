@@ -1,12 +1,14 @@
-"""How a request is rounded, and how large a segment it asks the driver for."""
+"""How a request is rounded, and how large a segment it asks the driver for.
+
+The compiled allocator is given these sizes. The functions serve those who only read a trace.
+"""
 
 from torchkeel.gpu_allocator.settings import MIB, NO_DIVISIONS, Settings
 from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 MIN_BLOCK = 512
 SMALL_SEGMENT = 2 * MIB
-_OWN_SEGMENT_FROM = 10 * MIB
-MAX_REQUEST = 1 << 60
+OWN_SEGMENT_FROM = 10 * MIB
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -26,7 +28,7 @@ def block_size(requested: int, settings: Settings) -> int:
 def segment_size(size: int, settings: Settings) -> int:
     if size <= SMALL_POOL_LIMIT:
         return SMALL_SEGMENT
-    if size < _OWN_SEGMENT_FROM:
+    if size < OWN_SEGMENT_FROM:
         return settings.large_segment_size
     return round_up(size, SMALL_SEGMENT)
 

@@ -32,16 +32,26 @@ CUBLAS_WORKSPACE = Workspace.CUBLAS
 """Yielded by a scratch rule whose kernel calls cuBLAS, which then keeps its workspace."""
 
 
+change_observers: list[Callable[[], object]] = []  # called at each registration, and its undoing
+
+
 class Handle:
     """Undoes one registration. Dropping it undoes nothing."""
 
     def __init__(self, undo: Callable[[], object]) -> None:
         self._undo: Callable[[], object] | None = undo
+        _announce_change()
 
     def destroy(self) -> None:
         undo, self._undo = self._undo, None
         if undo is not None:
             undo()
+            _announce_change()
+
+
+def _announce_change() -> None:
+    for observer in change_observers:
+        observer()
 
 
 class _Part:

@@ -32,6 +32,7 @@ from torchkeel.snapshots.model import (
     Snapshot,
     Stack,
 )
+from torchkeel.snapshots.packed import PackedTrace
 
 # A pickle can refer to one list many times, so these count what it expands to.
 MAX_RECORDS = 20_000_000  # events, segments, blocks, annotations and the frames of distinct stacks
@@ -76,7 +77,7 @@ class Parser:
         traces = self._list(data.get("device_traces"), "device_traces")
         if len(traces) > MAX_DEVICES:
             raise InputError(f"a snapshot can have at most {MAX_DEVICES} devices")
-        traces = [self._list(trace, "a trace") for trace in traces]
+        traces = [t if type(t) is PackedTrace else self._list(t, "a trace") for t in traces]
         segments = list(self._dicts(data, "segments"))
         blocks = [self._list(segment.get("blocks"), "blocks") for segment in segments]
         return Snapshot(
@@ -87,7 +88,9 @@ class Parser:
             recording=self._recording(data.get("torchkeel")),
         )
 
-    def _trace(self, entries: Sequence[Any]) -> list[Event]:
+    def _trace(self, entries: Sequence[Any] | PackedTrace) -> list[Event]:
+        if isinstance(entries, PackedTrace):  # from our own allocator, and never from a file
+            return entries.as_events(self._stack)
         return [e if type(e) is Event else self._event(as_dict(e, "an event")) for e in entries]
 
     def _event(self, entry: dict[str, Any]) -> Event:

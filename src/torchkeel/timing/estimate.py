@@ -109,8 +109,11 @@ def _typical_step(
 ) -> list[Entry]:
     """The median one, since a step may also compile, capture a graph or write a log."""
 
+    tasks = {id(each): each for each in record.entries if isinstance(each, Task)}
+    efforts = {key: sum(prices[task][:2]) for key, task in tasks.items()}
+
     def effort(step: list[Entry]) -> float:
-        return sum(sum(prices[each][:2]) for each in step if isinstance(each, Task))
+        return sum(map(efforts.get, map(id, step), itertools.repeat(0.0)))
 
     later = range(2, len(record.step_ends) + 1)  # the first also sets the model up
     steps = sorted(map(record.step, list(filter(is_ordinary, later)) or later), key=effort)

@@ -1,9 +1,9 @@
-"""When each task runs. The host makes its calls in turn, and each stream works through its own."""
+"""What each task costs the host and the card. native/gpu_core/timeline.cpp says when it runs."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from torchkeel.gpu_core import native
 from torchkeel.timing.card import Card
 from torchkeel.timing.kernels import MICROSECOND, device_seconds, host_seconds
 from torchkeel.timing.work import (
@@ -32,7 +32,16 @@ _KINDS: dict[type, Kind] = {
 }
 _QUEUE_LENGTH = 1024  # the launches that the driver lets the host be ahead by
 _WAKE_UP = 8 * MICROSECOND  # from the end of a kernel until the waiting host goes on
-_MAX_PRICES = 100_000
+# `Entry::Kind`, in native/gpu_core/timeline.h
+_ACTIONS = (
+    "task",
+    "record",
+    "stream_wait",
+    "wait_for_device",
+    "wait_for_stream",
+    "wait_for_marker",
+)
+_Fields = tuple[int, int, int, int, float, float, bool, bool]  # of that `Entry`
 
 
 class Price(NamedTuple):
@@ -47,8 +56,6 @@ class Prices(dict[Task, Price]):
         self.card = card
 
     def __missing__(self, task: Task) -> Price:
-        if len(self) >= _MAX_PRICES:
-            self.clear()
         seconds = sum(device_seconds(self.card, work) for work in task.work)
         main = task.work[0] if task.work else Sweep(0)
         kind = "attention" if getattr(main, "is_attention", False) else _KINDS[type(main)]
@@ -78,61 +85,52 @@ class Pace(NamedTuple):
 
 
 class Timeline:
-    """Times are seconds since the first call."""
+    """Times are seconds since the first call. Equal entries are priced once, and share a number."""
 
     def __init__(self, prices: Prices, pace: Pace | None = None) -> None:
-        self.host = 0.0
-        self.markers: dict[int, float] = {}
+        self.native = native.Timeline(_QUEUE_LENGTH)
+        self.entries: dict[int, Entry] = {}  # by number
         self.spans: list[Span] | None = None  # kept once this is a list
-        self._prices, self._pace = prices, pace
-        self._streams: defaultdict[tuple[int, int], float] = defaultdict(float)
-        self._cores: defaultdict[int, float] = defaultdict(float)
-        self._queue = deque([0.0] * _QUEUE_LENGTH, _QUEUE_LENGTH)
+        self._prices, self._pace = prices, pace or Pace()
+        self._numbers: dict[Entry, int] = {}
+
+    @property
+    def host(self) -> float:
+        return self.native.host
 
     @property
     def end(self) -> float:
         """When all that has been asked for so far is done."""
-        return max([self.host, *self._streams.values()])
+        return self.native.end
 
-    def extend(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            if isinstance(entry, Task):
-                self.run(entry)
-            else:
-                self.order(entry)
+    def number(self, entry: Entry) -> int:
+        if entry not in self._numbers:
+            fields = self._task(entry) if isinstance(entry, Task) else _order(entry)
+            number = self.native.add(*fields)
+            self.entries[number], self._numbers[entry] = entry, number
+        return self._numbers[entry]
 
-    def run(self, task: Task) -> None:
-        calling, running, kind, holds_host = self._prices[task]
-        uses_cores = kind not in ("copies", "communication")
-        if pace := self._pace:
-            calling *= pace.host
-            of_kernels = pace.convolutions if kind == "convolutions" else pace.kernels
-            running *= pace.guesses if task.is_guess else of_kernels if uses_cores else pace.links
-        called, stream = self.host, task[:2]
-        launched = max(called + calling, self._queue[0]) if calling else called
-        start = max(launched, self._streams[stream])
-        end = start + running
-        if uses_cores:  # streams may overlap, but together they can't do more than the card can
-            cores = self._cores[task.device] = max(self._cores[task.device], launched) + running
-            end = max(end, cores)
-        self._streams[stream] = end
-        self.host = end if holds_host else launched
-        if calling:
-            self._queue.append(end)
+    def extend(self, entries: Sequence[Entry]) -> None:
+        # A record holds each entry once, and hashing one takes far longer than running it.
+        distinct = {id(entry): entry for entry in entries}
+        numbers = {key: self.number(entry) for key, entry in distinct.items()}
+        times = self.native.run([numbers[id(entry)] for entry in entries], self.spans is not None)
         if self.spans is not None:
-            self.spans.append(Span(task, kind, called, launched, start, end))
+            kinds = {k: self._prices[e].kind for k, e in distinct.items() if isinstance(e, Task)}
+            self.spans += [
+                Span(entry, kinds[id(entry)], *when)
+                for entry, when in zip(entries, times, strict=True)
+                if isinstance(entry, Task)
+            ]
 
-    def order(self, order: Order) -> None:
-        stream, action = order[:2], order.action
-        if action == "record":
-            self.markers[order.marker] = max(self.host, self._streams[stream])
-        elif action == "stream_wait":
-            self._streams[stream] = max(self._streams[stream], self.markers.get(order.marker, 0))
-        else:
-            if action == "wait_for_marker":
-                ends = [self.markers.get(order.marker, 0)]
-            elif action == "wait_for_stream":
-                ends = [self._streams[stream]]
-            else:
-                ends = [end for (device, _), end in self._streams.items() if device == order.device]
-            self.host = max([self.host, *ends]) + _WAKE_UP
+    def _task(self, task: Task) -> _Fields:
+        (calling, running, kind, holds_host), pace = self._prices[task], self._pace
+        uses_cores = kind not in ("copies", "communication")
+        of_kernels = pace.convolutions if kind == "convolutions" else pace.kernels
+        running *= pace.guesses if task.is_guess else of_kernels if uses_cores else pace.links
+        return 0, task.device, task.stream, 0, calling * pace.host, running, uses_cores, holds_host
+
+
+def _order(order: Order) -> _Fields:
+    kind = _ACTIONS.index(order.action)
+    return kind, order.device, order.stream, order.marker, _WAKE_UP, 0, False, False

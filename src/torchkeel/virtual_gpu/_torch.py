@@ -10,7 +10,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,15 +67,11 @@ def plain_tensors_in(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 WRAPPED_MODULE_ATTRIBUTES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-ACCUMULATE_GRAD_NUMBER = 2**64 - 1
 
 
-def calls_a_module(code: CodeType) -> bool:
-    return code is torch.nn.Module._wrapped_call_impl.__code__
-
-
-def runs_backward(code: CodeType) -> bool:
-    return code is torch.autograd.graph._engine_run_backward.__code__
+def calls_a_module(filename: str, function: str) -> bool:
+    code = torch.nn.Module._wrapped_call_impl.__code__
+    return function == code.co_name and filename == code.co_filename
 
 
 def called_module(frame: FrameType) -> torch.nn.Module:
@@ -100,16 +96,6 @@ def addresses_held_by(module: torch.nn.Module) -> list[int]:
     own = (each for table in tables for _, each in table.items() if each is not None)
     plain = (t for each in own for t in plain_tensors_in(each))
     return [storage_address(t) for t in plain if t.is_cuda and _C._has_storage(t)]
-
-
-def latest_node_number() -> int:
-    """The sequence number of the last autograd node that this thread made."""
-    return _C._autograd._get_sequence_nr() - 1  # type: ignore[no-any-return]
-
-
-def running_node_number() -> int | None:
-    node = _C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
 
 
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (

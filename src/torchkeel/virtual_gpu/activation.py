@@ -10,6 +10,7 @@ from torchkeel.base.errors import UnsupportedError, UsageError
 from torchkeel.base.import_hook import before_import, when_imported
 from torchkeel.base.shutdown import wait_for_idle_threads
 from torchkeel.gpu_allocator.settings import Settings
+from torchkeel.gpu_core import require_core
 from torchkeel.hardware.catalog import find_profile
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.virtual_gpu.bridge import build, native
@@ -91,6 +92,7 @@ def _check_process() -> None:
 
 
 def _checked_settings(profile: DeviceProfile, conf: str | None) -> Settings | None:
+    require_core()
     if profile.backend != "cuda":
         raise UnsupportedError(
             f"the virtual GPU models NVIDIA cards only, and {profile.name} is not one: its "

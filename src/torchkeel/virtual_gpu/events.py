@@ -5,12 +5,14 @@ Tensors in an event are alive only while it is being delivered. A subscriber mus
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu.bridge.native import bridge
 
 if TYPE_CHECKING:
@@ -126,6 +128,7 @@ class GraphReplay(Event):
 
 
 Subscriber = Callable[[Event], object]
+Capture = Callable[[Event], bool]  # it says whether it took the event
 
 _RECORD, _STREAM_WAIT = 1, 2  # the kinds of `Ordering`, in bridge/device.cpp
 _HOST_WAITS: dict[int, Any] = {3: "device", 4: "stream", 5: "marker"}
@@ -135,15 +138,43 @@ class EventStream:
     """The host issues an event, and then the card runs it.
 
     Capture into a CUDA graph separates the two: a captured event is issued once, and runs at each
-    replay. So memory follows `on_issue`, and values follow `on_run`.
+    replay. So memory follows the issue, and values follow the run.
+
+    An operator call that the memo repeats makes no event (see bridge/memo.cpp). So the memo is
+    off while anything but the card's own stages needs to see them all.
     """
 
     def __init__(self) -> None:
-        self.on_issue: list[Subscriber] = []
-        self.on_run: list[Subscriber] = []
-        self.captures: list[Callable[[Event], bool]] = []  # each says whether it took the event
+        self._on_issue: list[Subscriber] = []
+        self._on_run: list[Subscriber] = []
+        self._captures: list[Capture] = []
         self._ordering = (ctypes.c_int64 * 3)()
         self._flushing = threading.RLock()
+
+    def add_stage(self, on_issue: Subscriber | None, on_run: Subscriber | None) -> None:
+        """Add a part of the card. For an operator, it may leave effects only in the core."""
+        self._on_issue += [on_issue] if on_issue else []
+        self._on_run += [on_run] if on_run else []
+
+    @contextlib.contextmanager
+    def watching(self, observer: Subscriber, *, as_run: bool = False) -> Iterator[None]:
+        """Show `observer` every event, as it is issued or run. Operators are slow meanwhile."""
+        subscribers = self._on_run if as_run else self._on_issue
+        native.pause_memo()
+        subscribers.append(observer)
+        try:
+            yield
+        finally:
+            subscribers.remove(observer)
+            native.resume_memo()
+
+    def begin_capture(self, capture: Capture) -> None:
+        native.pause_memo()
+        self._captures.append(capture)
+
+    def end_capture(self, capture: Capture) -> None:
+        self._captures.remove(capture)
+        native.resume_memo()
 
     def emit(self, event: Event) -> None:
         self.flush()
@@ -169,14 +200,16 @@ class EventStream:
                     self._issue(HostWait(device, _HOST_WAITS[kind], marker, stream=stream))
 
     def run(self, event: Event) -> None:
-        for subscriber in self.on_run:
+        for subscriber in self._on_run:
             subscriber(event)
         if isinstance(event, GraphReplay):
             for captured in event.events:
                 self.run(captured)
 
     def _issue(self, event: Event) -> None:
-        for subscriber in self.on_issue:
+        if not (isinstance(event, OperatorCall) and event.call.operator.has_pure_rules):
+            native.mark_unrepeatable()
+        for subscriber in self._on_issue:
             subscriber(event)
-        if not (self.captures and any(capture(event) for capture in self.captures)):
+        if not (self._captures and any(capture(event) for capture in self._captures)):
             self.run(event)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchkeel.gpu_core import native
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.snapshots.model import Frame
 from torchkeel.snapshots.statistics import flatten
-from torchkeel.virtual_gpu.events import Event, EventStream
-from torchkeel.virtual_gpu.state.activity import Activity, counted
+from torchkeel.virtual_gpu.events import EventStream
+from torchkeel.virtual_gpu.state.activity import Activity
 from torchkeel.virtual_gpu.state.findings import Findings, Guess, Overflow, Unsupported
-from torchkeel.virtual_gpu.state.memory import Held, Memory
+from torchkeel.virtual_gpu.state.memory import Memory
 
 if TYPE_CHECKING:
     import torch
@@ -33,34 +34,23 @@ class VirtualGpu:
         self.events = EventStream()
         self.values: Values | None = None  # set once torch is imported
         self.clock: Clock | None = None  # likewise, in a plan whose card has rates
-        self.activity = Activity()
-        self.events.on_run.append(self._count)
 
-    def _count(self, event: Event) -> None:
-        self.activity = counted(self.activity, event)
-
-    def watch(self, observer: Callable[[Event], object]) -> None:
-        """Deliver every event to `observer` as it is issued. Operators are far slower meanwhile."""
-        self.events.on_issue.append(observer)
-
-    def unwatch(self, observer: Callable[[Event], object]) -> None:
-        self.events.on_issue.remove(observer)
+    @property
+    def activity(self) -> Activity:
+        return Activity(*native.activity())
 
     def allocated(self, device: int = 0) -> int:
         with self.memory.settled():
-            return self.memory.allocators[device].counters.all.allocated_bytes.current
+            return self.memory.allocators[device].allocated.current
 
-    def held_by_site(self) -> dict[int, Held]:
-        """The live blocks, by the stack that allocated them. It needs `record`."""
-        return self.memory.held_by_site()
-
-    def frames_of(self, site: int) -> tuple[Frame, ...]:
-        """The stack of one of those sites, innermost frame first."""
-        return self.memory.frames_of(site)
+    def live_blocks(self, device: int = 0) -> int:
+        with self.memory.settled():
+            return self.memory.allocators[device].native.live_blocks
 
     def allocator_state(self) -> int:
         """A hash of the segments and their free blocks, which repeats when the layout does."""
-        return self.memory.layout_hash()
+        with self.memory.settled():
+            return hash(tuple(each.native.layout_hash() for each in self.memory.allocators))
 
     @property
     def device_count(self) -> int:

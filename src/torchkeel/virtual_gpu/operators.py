@@ -41,6 +41,18 @@ class Operator:
         self.returned = [_argument_returned(result, written) for result in schema.returns]
         self.makes_results = None in self.returned
 
+    @property
+    def has_pure_rules(self) -> bool:
+        """Ours depend on the arguments alone. A program's own rule could read anything."""
+        entry = self.entry
+        rules = filter(None, (entry.scratch.rule, entry.cost.rule))
+        return self.is_builtin and all(map(_is_ours, rules))
+
+
+def _is_ours(rule: Callable[..., Any]) -> bool:
+    function = rule.func if isinstance(rule, functools.partial) else rule
+    return str(getattr(function, "__module__", "")).startswith("torchkeel.")
+
 
 def _argument_returned(result: Any, written: list[Any]) -> str | None:
     aliases = result.alias_info.before_set if result.alias_info else None

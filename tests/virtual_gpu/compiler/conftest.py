@@ -15,6 +15,5 @@ def launches(gpu):
             reads, writes = ([each.shape for each in side] for side in (event.reads, event.writes))
             seen.append(replace(event, reads=reads, writes=writes))
 
-    gpu.events.on_run.append(note)
-    yield seen
-    gpu.events.on_run.remove(note)
+    with gpu.events.watching(note, as_run=True):
+        yield seen

@@ -29,7 +29,7 @@ def test_every_operator_in_our_tables_exists():
 
 
 def test_the_frames_that_we_look_for_keep_their_names():
-    assert hasattr(torch.autograd.graph, stacks._STARTS_BACKWARD)
+    assert hasattr(torch.autograd.graph, stacks.STARTS_BACKWARD)
     assert torch._tensor_str.__file__.endswith(stacks._PRINTER)
 
 

@@ -139,16 +139,13 @@ def test_collectives_are_events_on_the_streams_that_nccl_would_use(join, gpu):
     pair, part = dist.new_group([1, 3]), blank(1)
     whole, seen = blank(4), []
     gpu.events.flush()
-    gpu.events.on_issue.append(seen.append)
-    try:
+    with gpu.events.watching(seen.append):
         dist.all_gather_into_tensor(whole, part)
         dist.all_reduce(part, group=pair, async_op=True).wait()
         torch.ops._c10d_functional.wait_tensor(
             torch.ops._c10d_functional.all_reduce(part, "sum", pair.group_name)
         )
         gpu.events.flush()
-    finally:
-        gpu.events.on_issue.remove(seen.append)
     gather, *rest = [event for event in seen if isinstance(event, Collective | Record | StreamWait)]
     assert (gather.name, gather.nbytes, gather.ranks) == ("allgather_base", 4 * MIB, (0, 1, 2, 3))
     assert (gather.stream, gather.is_async) == (0, False)

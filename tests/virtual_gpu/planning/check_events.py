@@ -21,12 +21,13 @@ def log(gpu):
     def run(function):
         gpu.events.flush()
         seen = []
-        gpu.events.on_run.append(lambda event: seen.append((describe(event), event.stream)))
-        try:
+
+        def note(event):
+            seen.append((describe(event), event.stream))
+
+        with gpu.events.watching(note, as_run=True):
             function()
             gpu.events.flush()
-        finally:
-            gpu.events.on_run.pop()
         return seen
 
     return run

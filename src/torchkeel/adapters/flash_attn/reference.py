@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkeel.virtual_gpu.cpu_kernels.attention import attend
 from torchkeel.virtual_gpu.cpu_kernels.gradients import gradients
 from torchkeel.virtual_gpu.cpu_kernels.seeds import next_seed, seeded
 
@@ -76,23 +77,21 @@ def _attend_all(seed: int, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> t
 def _attend(q: Tensor, k: Tensor, v: Tensor, index: int, *options: Any) -> tuple[Tensor, Tensor]:
     """Sequence number `index`, as [length, heads, width]. Masks align the last query and key."""
     dropout, generator, scale, left, right, softcap, slopes = options
-    k, v = (t.float().repeat_interleave(q.size(1) // t.size(1), 1) for t in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
-    if softcap > 0:
-        scores = softcap * (scores / softcap).tanh()
     own_key = torch.arange(len(k) - len(q), len(k), device="cpu")
     ahead = torch.arange(len(k), device="cpu") - own_key[:, None]
+    bias = None
     if slopes is not None:
-        scores = (
-            scores - (slopes[index] if slopes.dim() == 2 else slopes)[:, None, None] * ahead.abs()
-        )
-    hidden = (ahead > right) & (right >= 0) | (-ahead > left) & (left >= 0)
-    scores = scores.masked_fill(hidden, -torch.inf)
-    weights = torch.ops.aten._safe_softmax(scores, -1)
-    if dropout:
-        kept = torch.empty_like(weights).bernoulli_(1 - dropout, generator=generator)
-        weights = weights * kept / (1 - dropout)
-    return torch.einsum("hqk,khd->qhd", weights, v), scores.detach().logsumexp(-1)
+        bias = -(slopes[index] if slopes.dim() == 2 else slopes)[:, None, None] * ahead.abs()
+    out, logsumexp = attend(
+        *(each.transpose(0, 1) for each in (q, k, v)),
+        scale=scale,
+        bias=bias,
+        hidden=(ahead > right) & (right >= 0) | (-ahead > left) & (left >= 0),
+        softcap=softcap,
+        dropout=dropout,
+        generator=generator,
+    )
+    return out.transpose(0, 1), logsumexp
 
 
 def _in_pages(pages: Tensor, positions: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:

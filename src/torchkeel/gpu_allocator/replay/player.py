@@ -2,25 +2,26 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from sortedcontainers import SortedDict
 
-from torchkeel.gpu_allocator.allocator import Backend, CachingAllocator
-from torchkeel.gpu_allocator.blocks import Block, Cache, Frames, PoolPair
+from torchkeel.gpu_allocator.allocator import Backend, CachingAllocator, TieBreak
 from torchkeel.gpu_allocator.driver import Driver
-from torchkeel.gpu_allocator.history import History
+from torchkeel.gpu_allocator.history import Frames, History
 from torchkeel.gpu_allocator.out_of_memory import OutOfMemory, Shortage
 from torchkeel.gpu_allocator.replay.restore import restore_layout
 from torchkeel.gpu_allocator.replay.script import Script
-from torchkeel.gpu_allocator.replay.steps import Rare, RareStep, Squeeze
+from torchkeel.gpu_allocator.replay.steps import Rare, RareStep, Squeeze, event_of, resized
 from torchkeel.gpu_allocator.settings import Settings
-from torchkeel.gpu_allocator.supply import TieBreak
+from torchkeel.gpu_core import native
+from torchkeel.snapshots.fields import WORD
 from torchkeel.snapshots.model import DEFAULT_POOL, Event, PoolId
 
 _UNBOUNDED = 1 << 62
 _UNKNOWN_TOTAL = 1 << 42  # so large that a fraction of it limits nothing
+_NEVER_SERVED = WORD - 1  # the name of a request that got no address in the recording
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,165 +58,173 @@ class Outcome:
 
 
 class Player:
-    def __init__(
-        self,
-        script: Script,
-        setup: Setup,
-        model: type[CachingAllocator] = CachingAllocator,
-    ) -> None:
+    """The compiled allocator knows each block by the address that it had in the recording."""
+
+    def __init__(self, script: Script, setup: Setup, sizes: Sequence[int] | None = None) -> None:
+        """`sizes` replace those of the trace's allocations, in their order."""
         self._script, self._setup = script, setup
+        self._sizes = dict(zip(script.allocation_positions, sizes, strict=True)) if sizes else {}
         self._driver = _RecordedDriver(script, setup)
-        self.allocator = model(
+        self.allocator = CachingAllocator(
             self._driver,
             setup.settings,
             backend=setup.backend,
             device=script.device,
             tie_break=setup.tie_break,
-            detailed=False,
+            sites=script.sites,
         )
-        self.allocator.streams_lag = True
+        self._native, self._playback = self.allocator.native, native.Playback()
+        self._native.streams_lag = True
         if setup.as_recorded and setup.settings.garbage_collection_threshold:
-            self.allocator.limit = _UNBOUNDED  # blocks age only under a limit
-        self.event: Event | None = None  # the latest one played
-        self.served = self.matched = 0
-        self._live: dict[int, Block] = {}  # by recorded address
-        self._pools = self.allocator.pools.default
+            self._native.limit = _UNBOUNDED  # blocks age only under a limit
+        self._pool_id = DEFAULT_POOL
 
-    @property
-    def limit(self) -> int | None:
-        return self.allocator.limit if self._setup.total else None
-
-    def room_at_failure(self, free: int) -> tuple[int, int | None]:
-        """The free bytes and the limit. As recorded, our driver only pretends to be full."""
-        if self._setup.as_recorded and self.event and self.event.action == "oom":
-            return self.event.device_free or 0, self.event.limit_bytes
-        return free, self.limit
-
-    def play(self, *, until_mismatch: bool = False, events: list[Event] | None = None) -> Outcome:
-        """Play to the end, or to the first failure. The new trace is added to `events`."""
-        failure = None
+    def play(self, *, until_mismatch: bool = False, history: History | None = None) -> Outcome:
+        """Play to the end, or to the first failure."""
+        failure, playback, has_begun = None, self._playback, False
         try:
             self._restore()
-            if events is not None:
-                self.allocator.record_history(_EventHistory(events, self))
+            has_begun = True
+            self.allocator.record_history(history)
             self._play_steps(until_mismatch)
         except OutOfMemory as error:
-            free, limit = self.room_at_failure(error.shortage.free)
+            event = event_of(self._script.steps[playback.position]) if has_begun else None
+            free, limit = self._room_at_failure(event, error.shortage.free)
             shortage = dataclasses.replace(error.shortage, free=free, limit=limit)
-            failure = Failure(self.served, self.event, shortage)
-        counters = self.allocator.counters
+            failure = Failure(playback.served, event, shortage)
+        tallies = self.allocator.tallies()
         return Outcome(
             setup=self._setup,
-            peak_allocated=counters.all.allocated_bytes.peak,
-            peak_reserved=counters.all.reserved_bytes.peak,
-            matched=self.matched,
-            retries=counters.tallies["num_alloc_retries"],
-            device_allocations=counters.tallies["num_device_alloc"],
-            limit=self.limit,
+            peak_allocated=self.allocator.allocated.peak,
+            peak_reserved=self.allocator.reserved.peak,
+            matched=playback.matched,
+            retries=tallies["num_alloc_retries"],
+            device_allocations=tallies["num_device_alloc"],
+            limit=self._limit,
             failure=failure,
         )
 
+    def record(self) -> list[Event]:
+        """Play, and return the new trace. Each event has the time of the one that caused it."""
+        self.play(history=History(clock=None))  # so its time is the position of its step
+        events = self.allocator.trace().as_events(tuple)
+        for index, event in enumerate(events):
+            cause = event_of(self._script.steps[event.time_us or 0])
+            events[index] = Event(*event[:4], cause and cause.time_us, *event[5:])
+            if event.action == "oom":
+                free, limit = self._room_at_failure(cause, event.device_free or 0)
+                events[index] = events[index]._replace(device_free=free, limit_bytes=limit)
+        return events
+
+    def follow_ties(self) -> set[tuple[int, int]]:
+        """Settle ties between inherited segments as the recording did. Returns who lost to whom."""
+        self._playback.inherited = len(self._script.start.held)
+        self.play(until_mismatch=True)
+        return self._playback.losers_and_winners
+
+    @property
+    def _limit(self) -> int | None:
+        return self.allocator.limit if self._setup.total else None
+
+    def _room_at_failure(self, cause: Event | None, free: int) -> tuple[int, int | None]:
+        """The free bytes and the limit. As recorded, our driver only pretends to be full."""
+        if self._setup.as_recorded and cause and cause.action == "oom":
+            return cause.device_free or 0, cause.limit_bytes
+        return free, self._limit
+
     def _restore(self) -> None:
-        allocator, start = self.allocator, self._script.start
+        allocator, start, placed = self.allocator, self._script.start, set()
         if not self._setup.repack:
-            self._live = restore_layout(allocator, self._pool, start, self._setup.ages)
+            placed = restore_layout(allocator, self._pool_number, start, self._setup.ages)
         # What outlives the trace, such as weights, was most likely allocated first.
         for block in sorted(start.blocks, key=lambda block: not block.survives):
-            if block.address not in self._live:
-                pools = self._pool(block.pool_id)
-                self._live[block.address] = allocator.malloc(
-                    block.requested, block.stream, block.frames, pools
-                )
+            if block.address not in placed:
+                self._pool_number(block.pool_id)
+                request = block.requested, block.stream, block.frames, block.pool_id
+                allocator.malloc(*request, name=block.address)
         for block in start.blocks:
             if block.pending:
                 self._defer(block.address, None)
-        allocator.counters.reset_peaks()
-        allocator.counters.reset_accumulated()
+        self._native.reset_peaks()
+        self._native.reset_accumulated()
 
     def _play_steps(self, until_mismatch: bool) -> None:
-        malloc, free, live = self.allocator.malloc, self.allocator.free, self._live
-        for step in self._script.steps:
-            if isinstance(step, RareStep):
-                self._play_rare_step(*step)
-                continue
-            self.event = step
-            if step.action == "alloc":
-                block = live[step.address] = malloc(
-                    step.size, step.stream, step.frames, self._pools
-                )
-                self.served += 1
-                if block.address == step.address:
-                    self.matched += 1
-                elif until_mismatch:
-                    return
-            elif step.address in live:
-                free(live.pop(step.address), step.frames)
+        playback, steps, packed = self._playback, self._script.steps, self._script.packed_steps
+        packed = resized(packed, self._sizes) if self._sizes else packed
+        try:
+            while playback.play(self._native, packed, self._pool_number(), until_mismatch):
+                self._play_rare_step(*cast(RareStep, steps[playback.position]))
+                playback.position += 1
+        except native.Refusal as refusal:
+            size = self._size_of(cast(Event, steps[playback.position]))
+            raise self.allocator.out_of_memory(str(refusal), size) from None
 
     def _play_rare_step(self, action: Rare, subject: Any) -> None:
-        allocator = self.allocator
-        if isinstance(subject, Event):
-            self.event = subject
         match action:
             case Rare.OFFER:
                 self._driver.offer = subject
             case Rare.DEFER:
                 self._defer(subject.address, subject.frames)
             case Rare.COMPLETE:
-                allocator.synchronize(~subject.address)
-                allocator.poll(subject.frames)
+                self._native.synchronize(_stream_for(subject.address))
+                self._native.poll(self._script.sites.number(subject.frames))
             case Rare.EMPTY_CACHE:
-                allocator.empty_cache(subject.frames, subject.pool_id or DEFAULT_POOL)
+                self.allocator.empty_cache(subject.frames, subject.pool_id or DEFAULT_POOL)
             case Rare.USE_POOL:
-                self._pools = self._pool(subject)
+                self._pool_id = subject
             case Rare.RELEASE_POOL:
-                self._pool(subject).users = 0
+                self._native.pool(self._pool_number(subject)).users = 0
             case Rare.SQUEEZE:
                 self._squeeze(subject)
 
-    def _pool(self, pool_id: PoolId) -> PoolPair:
-        pools = self.allocator.pools
-        if pool_id not in pools:
+    def _pool_number(self, pool_id: PoolId | None = None) -> int:
+        """Of the pool in use, by default. A pool is created when it is first named."""
+        pool_id, pools = pool_id or self._pool_id, self.allocator.pools
+        if pool_id not in pools.numbers:
             pools.acquire(pool_id, custom_allocator=pool_id in self._script.fixed_pools)
-        return pools[pool_id]
+        return self.allocator.pool_number(pool_id)
+
+    def _size_of(self, request: Event) -> int:
+        return self._sizes.get(self._playback.position, request.size)
 
     def _defer(self, address: int, frames: Frames) -> None:
-        # The trace says when a free completed, not which stream it waited for: each gets its own.
-        if address in self._live:
-            block = self._live.pop(address)
-            self.allocator.record_stream(block, ~address)
-            self.allocator.free(block, frames)
+        self._native.record_stream(address, _stream_for(address))
+        self._native.free(address, self._script.sites.number(frames))
 
     def _squeeze(self, squeeze: Squeeze) -> None:
-        allocator, setup = self.allocator, self._setup
-        event = self.event = squeeze.event
+        allocator, setup, event = self.allocator, self._setup, squeeze.event
+        site, is_fatal = self._script.sites.number(event.frames), squeeze is self._script.fatal
         if setup.as_recorded:
             if setup.settings.garbage_collection_threshold and event.action == "alloc":
-                large = allocator.pools.default.large
-                allocator.supply.collect_garbage(large, squeeze.released, event.frames)
-            self._driver.capacity = squeeze.reserved
+                self._native.collect_garbage(min(squeeze.released, _UNBOUNDED), site)
+            allocator.set_capacity(squeeze.reserved)
+        name = event.address if event.action == "alloc" else _NEVER_SERVED
+        request = self._size_of(event), event.stream, event.frames, self._pool_id, name
         try:
-            block = allocator.malloc(event.size, event.stream, event.frames, self._pools)
+            block = allocator.malloc(*request)
         except OutOfMemory:
-            if event.action == "oom" and squeeze is not self._script.fatal:
+            if event.action == "oom" and not is_fatal:
                 # The program caught it. Where it reserved addresses in vain shows only later.
-                for pool in (self._pools.small, self._pools.large):
-                    for hole in list(pool[event.stream].unmapped.values()):
-                        allocator.supply.drop_if_unmapped(hole.segment)
+                self._native.drop_unmapped(self._pool_number(), event.stream)
                 return
             if event.action == "oom" or not setup.as_recorded:
                 raise
             # The model has strayed from the recording, which did find room.
-            self._driver.capacity = _UNBOUNDED
-            block = allocator.malloc(event.size, event.stream, event.frames, self._pools)
+            allocator.set_capacity(_UNBOUNDED)
+            block = allocator.malloc(*request)
         finally:
-            self._driver.capacity = setup.capacity or _UNBOUNDED
+            allocator.set_capacity(setup.capacity or _UNBOUNDED)
 
         if event.action == "alloc":
-            self._live[event.address] = block
-            self.served += 1
-            self.matched += block.address == event.address
-        elif squeeze is not self._script.fatal:
-            allocator.free(block, event.frames)  # the rest of the trace did without it
+            self._playback.served += 1
+            self._playback.matched += block.address == event.address
+        elif not is_fatal:
+            self._native.free(name, site)  # the rest of the trace did without it
+
+
+def _stream_for(address: int) -> int:
+    """A trace says when a free completed, not which stream it waited for: each gets its own."""
+    return ~address % WORD
 
 
 class _RecordedDriver(Driver):
@@ -249,21 +258,3 @@ class _RecordedDriver(Driver):
     def _is_free(self, address: int, size: int) -> bool:
         below = self._ends.irange(maximum=address + size - 1, reverse=True)
         return all(self._ends[start] <= address for start in itertools.islice(below, 1))
-
-
-class _EventHistory(History):
-    """Collects compact events, each at the time of the recorded event that caused it."""
-
-    def __init__(self, events: list[Event], player: Player) -> None:
-        self._events, self._player = events, player
-
-    def add(self, action: str, address: int, size: int, cache: Cache, frames: Frames) -> None:
-        cause = self._player.event
-        time = cause.time_us if cause else None
-        event = Event(
-            action, address, size, cache.stream, time, tuple(frames or ()), cache.pool.owner.id
-        )
-        if action == "oom":
-            free, limit = self._player.room_at_failure(address)
-            event = event._replace(address=0, device_free=free, limit_bytes=limit)
-        self._events.append(event)

@@ -1,67 +1,48 @@
 """Puts an allocator into the state in which a trace began."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
-from torchkeel.gpu_allocator import sizing
 from torchkeel.gpu_allocator.allocator import CachingAllocator
-from torchkeel.gpu_allocator.blocks import Block, PoolPair
-from torchkeel.gpu_allocator.replay.rewind import Held, Home, Start
+from torchkeel.gpu_allocator.replay.rewind import Home, Start
+from torchkeel.snapshots.fields import WORD
 from torchkeel.snapshots.model import PoolId
-from torchkeel.snapshots.rewinding import Inherited
 
 
 def restore_layout(
     allocator: CachingAllocator,
-    pools: Callable[[PoolId], PoolPair],
+    pool_number: Callable[[PoolId], int],
     start: Start,
     ages: Mapping[int, int],
-) -> dict[int, Block]:
-    """Recreate the segments, and the blocks that lie in them. Returns those, by address.
+) -> set[int]:
+    """Recreate the segments, and the blocks that lie in them. Returns those blocks' addresses.
 
     `ages` ranks segments by their address. Without a rank, the lower one counts as older.
     """
-    holes: dict[Home, Block] = {}
-    ends = {held.home: held.address + held.size for held in start.held}  # the last of each
-    runs = {}
+    native, site_of = allocator.native, allocator.sites.number
+    held_runs = [held for held in start.held if held.address + held.size < WORD]
+    ends = {held.home: held.address + held.size for held in held_runs}  # the last of each
+    expandable: dict[Home, int] = {}
+    segments = {}
     for held in sorted(
-        start.held, key=lambda held: 0 if held.is_expandable else ages.get(held.address, 0)
+        held_runs, key=lambda held: 0 if held.is_expandable else ages.get(held.address, 0)
     ):
-        pair = pools(held.home.pool_id)
-        cache = (pair.small if held.home.small else pair.large)[held.home.stream]
+        home, site = held.home, site_of(held.frames)
+        cache = pool_number(home.pool_id), home.stream, home.small
         if not held.is_expandable:
-            run = allocator.supply.add_segment(cache, held.address, held.size, held.frames)
-        else:
-            if held.home not in holes:
-                page = sizing.page_size(held.home.small, allocator.settings)
-                base = start.bases[held.home]
-                reach = ends[held.home] - base
-                holes[held.home] = allocator.supply.add_expandable(cache, base, reach + 1, page)
-            run = allocator.supply.map(holes[held.home], held.address, held.size, held.frames)
-        runs[held.address] = run
-
-    placed: dict[int, Block] = {}
-    blocks = list(reversed(start.blocks))
-    for held in start.held:
-        inside = []
-        while blocks and blocks[-1].address < held.address + held.size:
-            inside.append(blocks.pop())
-        placed |= _carve(allocator, runs[held.address], held, inside)
-    return placed
-
-
-def _carve(
-    allocator: CachingAllocator, rest: Block, held: Held, blocks: Iterable[Inherited]
-) -> dict[int, Block]:
-    # An allocation takes the low end of a free block, so the gaps are allocated for a while too.
-    placed, gaps = {}, []
-    position, end = held.address, held.address + held.size
-    for block in blocks:
-        if not position <= block.address <= end - block.size:
+            segments[held.address] = native.add_segment(*cache, held.address, held.size, site)
             continue
-        if gap := block.address - position:
-            gaps.append(allocator.occupy(rest, gap, gap, None))
-        placed[block.address] = allocator.occupy(rest, block.size, block.requested, block.frames)
-        position = block.address + block.size
-    for filler in gaps:
-        allocator.free(filler)
+        if home not in expandable:
+            base = start.bases[home]
+            expandable[home] = native.add_expandable(*cache, base, max(ends[home] - base, 0) + 1)
+        segments[held.address] = expandable[home]
+        native.map_above(expandable[home], held.address, held.size, site)
+
+    placed = set()
+    blocks = list(reversed(start.blocks))
+    for held in held_runs:
+        while blocks and blocks[-1].address < held.address + held.size:
+            block = blocks.pop()
+            place = segments[held.address], block.address, min(block.size, WORD - 1)
+            if native.allocate_at(*place, block.requested, site_of(block.frames)):
+                placed.add(block.address)
     return placed

@@ -2,12 +2,21 @@
 
 import bisect
 import dataclasses
+from functools import cached_property
 from operator import attrgetter
 
 from torchkeel.base.errors import InputError, UsageError
 from torchkeel.gpu_allocator.allocator import Backend
+from torchkeel.gpu_allocator.history import Sites
 from torchkeel.gpu_allocator.replay.rewind import Start, by_address, rewind
-from torchkeel.gpu_allocator.replay.steps import PoolFinder, Squeeze, Step, StepReader
+from torchkeel.gpu_allocator.replay.steps import (
+    PoolFinder,
+    Squeeze,
+    Step,
+    StepReader,
+    event_of,
+    pack,
+)
 from torchkeel.gpu_allocator.settings import Settings
 from torchkeel.snapshots.model import (
     DEFAULT_POOL,
@@ -34,6 +43,17 @@ class Script:
     limit: int | None  # known if torchkeel made the recording
     stopped_early: bool  # the program went on between the last event and the snapshot
     fixed_pools: set[PoolId]  # private pools that didn't expand, having their own allocator
+    sites: Sites = dataclasses.field(default_factory=Sites)
+
+    @cached_property
+    def packed_steps(self) -> bytes:
+        return pack(self.steps, self.sites)
+
+    @cached_property
+    def allocation_positions(self) -> list[int]:
+        """Where the trace's allocations are among the steps."""
+        events = enumerate(map(event_of, self.steps))
+        return [position for position, event in events if event and event.action == "alloc"]
 
 
 def read_script(snapshot: Snapshot, device: int) -> Script:

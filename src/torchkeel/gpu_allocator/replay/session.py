@@ -1,23 +1,21 @@
 """Replays every device of a snapshot."""
 
 import dataclasses
-import gc
 import itertools
 from collections.abc import Callable
 
 from torchkeel.base.errors import InputError
-from torchkeel.gpu_allocator.replay.calibration import replay_as_recorded
 from torchkeel.gpu_allocator.replay.player import Player
-from torchkeel.gpu_allocator.replay.script import read_script
+from torchkeel.gpu_allocator.replay.room import Card, Demand
 from torchkeel.gpu_allocator.replay.tuning import MAX_TRIALS, Trial, Tuning, tune
 from torchkeel.gpu_allocator.replay.what_if import (
-    Card,
     DeviceReplay,
     as_recorded,
     what_if,
     with_fair_comparison,
 )
 from torchkeel.gpu_allocator.settings import Settings
+from torchkeel.gpu_allocator.snapshots import segments_of
 from torchkeel.snapshots.fields import WORD
 from torchkeel.snapshots.loading import collector_paused
 from torchkeel.snapshots.model import Event, Recording, Snapshot
@@ -38,9 +36,11 @@ class Replay:
         segments = []
         for replay in devices:
             player = Player(replay.script, replay.outcome.setup)
-            player.play(events=traces[replay.script.device])
-            segments += player.allocator.segments()
-        if any(event.address + event.size > WORD for trace in traces for event in trace):
+            traces[replay.script.device] = player.record()
+            segments += segments_of(player.allocator)
+        ends = [each["address"] + each["total_size"] for each in segments]
+        ends += [event.address + event.size for trace in traces for event in trace]
+        if max(ends, default=0) > WORD:
             raise InputError("the snapshot is malformed: its blocks don't fit in 64-bit addresses")
         card, outcome = devices[0].card, devices[0].outcome
         setup = outcome.setup
@@ -72,29 +72,26 @@ def replay(
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Replay:
     """`settings` replace the recorded ones. `progress` hears of each trial of a tuning."""
-    scripts = [read_script(snapshot, device) for device in snapshot.devices()]
-    scripts = [script for script in scripts if script.allocations or script.squeezes]
-    if not scripts:
+    demands = [Demand(snapshot, device) for device in snapshot.devices()]
+    demands = [each for each in demands if each.script.allocations or each.script.squeezes]
+    if not demands:
         raise InputError(
             f"{snapshot.source or 'the snapshot'} has no trace of allocations to replay; call "
             "torch.cuda.memory._record_memory_history() before them, or use `torchkeel report`"
         )
-    recorded = [as_recorded(script, replay_as_recorded(script)) for script in scripts]
-
     trials = itertools.count()
 
     def run(settings: Settings) -> list[DeviceReplay]:
-        gc.collect(0)  # the blocks of the previous pass
         if tuned:
             progress(next(trials), MAX_TRIALS)
         return [
-            each
+            as_recorded(each)
             if card is None and settings == each.script.settings
-            else what_if(each.script, each.recorded, settings, card)
-            for each in recorded
+            else what_if(each, settings, card)
+            for each in demands
         ]
 
-    settings = settings or scripts[0].settings
+    settings = settings or demands[0].script.settings
     if tuned:
         tuning = tune(settings, run)
         return Replay(snapshot, tuning.best, tuning)

@@ -4,11 +4,13 @@ The allocator's answers are left out. A segment event gives only an address for 
 offer, or shows that the cache was emptied or that the device was full.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from torchkeel.gpu_allocator import sizing
+from torchkeel.gpu_allocator.history import Sites
 from torchkeel.gpu_allocator.settings import UNLIMITED, Settings
 from torchkeel.snapshots.model import (
     ACQUIRES,
@@ -54,6 +56,38 @@ class Squeeze(NamedTuple):
     released: int  # on its behalf
     # What the device had left. None if that was enough, so a memory fraction refused it.
     spare: int | None
+
+
+# `Step`, in native/gpu_core/playback.h, is five words: its kind, address, size, stream and site.
+_ALLOCATE, _FREE, _RARE = range(3)
+_STEP_WORDS, _SIZE_WORD = 5, 2
+
+
+def pack(steps: Sequence[Step], sites: Sites) -> bytes:
+    """The steps as the compiled allocator plays them. It stops at each rare one."""
+    words, site_of = array("Q"), sites.number
+    for step in steps:
+        if isinstance(step, RareStep):
+            words.extend((_RARE, 0, 0, 0, 0))
+        elif step.action == "alloc":
+            words.extend((_ALLOCATE, step.address, step.size, step.stream, site_of(step.frames)))
+        else:
+            words.extend((_FREE, step.address, 0, 0, site_of(step.frames)))
+    return words.tobytes()
+
+
+def resized(packed: bytes, sizes: dict[int, int]) -> bytes:
+    """The same steps, with other sizes at some positions."""
+    words = array("Q", packed)
+    for position, size in sizes.items():
+        words[position * _STEP_WORDS + _SIZE_WORD] = size
+    return words.tobytes()
+
+
+def event_of(step: Step) -> Event | None:
+    subject = step.subject if isinstance(step, RareStep) else step
+    event = subject.event if isinstance(subject, Squeeze) else subject
+    return event if isinstance(event, Event) else None
 
 
 class StepReader:

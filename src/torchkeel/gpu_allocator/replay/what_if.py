@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from enum import Enum
 
 from torchkeel.base.sizes import format_size
-from torchkeel.gpu_allocator.allocator import Backend
-from torchkeel.gpu_allocator.replay.player import Outcome, Player, Setup
+from torchkeel.gpu_allocator.replay.player import Outcome, Player
+from torchkeel.gpu_allocator.replay.room import Card as Card
+from torchkeel.gpu_allocator.replay.room import Demand
 from torchkeel.gpu_allocator.replay.script import Script
 from torchkeel.gpu_allocator.settings import Settings
-from torchkeel.gpu_allocator.supply import TieBreak
 
 # An allowance, not a measurement: the context and the libraries' kernels are outside any trace.
 CONTEXT_ALLOWANCE = 1 << 30
@@ -23,17 +23,6 @@ class Verdict(Enum):
     FITS = "fits"
     CANNOT_TELL = "cannot_tell"
     DOES_NOT_FIT = "does_not_fit"
-
-
-@dataclasses.dataclass(frozen=True)
-class Card:
-    """The memory that a replay has."""
-
-    capacity: int
-    name: str | None = None  # of a device profile, whose capacity also has to hold the context
-    backend: Backend | None = None
-    inferred: bool = False  # from the snapshot
-    exact: bool = True  # otherwise the real device had at least this much
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +45,8 @@ class DeviceReplay:
         return [*_notes_on_trace(self), *(_notes_on_what_if(self) if self.is_what_if else ())]
 
 
-def as_recorded(script: Script, recorded: Outcome) -> DeviceReplay:
+def as_recorded(demand: Demand) -> DeviceReplay:
+    script, recorded = demand.script, demand.recorded
     card = _recorded_card(script)
     # A plan can be let run past its card's memory.
     overran = card and card.exact and recorded.peak_reserved > card.capacity
@@ -67,20 +57,17 @@ def as_recorded(script: Script, recorded: Outcome) -> DeviceReplay:
     return DeviceReplay(script, recorded, recorded, card, verdict)
 
 
-def what_if(
-    script: Script, recorded: Outcome, settings: Settings, card: Card | None
-) -> DeviceReplay:
-    card = card or _recorded_card(script)
-    setup = _setup(script, recorded.setup, settings, card)
-    outcome = Player(script, setup).play()
-    doubt = _doubt(script, outcome, card)
+def what_if(demand: Demand, settings: Settings, card: Card | None) -> DeviceReplay:
+    card = card or _recorded_card(demand.script)
+    outcome = demand.play(settings, card)
+    doubt = _doubt(demand, outcome, card)
     if doubt:
         verdict = Verdict.CANNOT_TELL
     elif outcome.failure:
         verdict = Verdict.DOES_NOT_FIT
     else:
         verdict = Verdict.FITS if card else Verdict.NO_LIMIT
-    return DeviceReplay(script, recorded, outcome, card, verdict, doubt)
+    return DeviceReplay(demand.script, demand.recorded, outcome, card, verdict, doubt)
 
 
 def with_fair_comparison(replay: DeviceReplay) -> DeviceReplay:
@@ -108,34 +95,8 @@ def _recorded_card(script: Script) -> Card | None:
     return None
 
 
-def _setup(script: Script, recorded: Setup, settings: Settings, card: Card | None) -> Setup:
-    backend = (card and card.backend) or script.backend
-    # An inferred capacity is what was left of the device, after any fraction.
-    total = card.capacity if card and not card.inferred else None
-    room = total * settings.memory_fraction if total else card and card.capacity
-    crowded = bool(room and sum(held.size for held in script.start.held) > room)
-    same_layout = _layout(settings, backend) == _layout(script.settings, script.backend)
-    return Setup(
-        settings=settings,
-        backend=backend,
-        tie_break=TieBreak.ADDRESS if backend == "xpu" else recorded.tie_break,
-        ages=recorded.ages,
-        capacity=card.capacity if card else None,
-        total=total,
-        repack=not script.start.is_empty and (crowded or not same_layout),
-    )
-
-
-def _layout(settings: Settings, backend: Backend) -> Settings:
-    """Only the settings that shape segments while there is room."""
-    if backend == "xpu":
-        return settings.for_xpu()
-    return dataclasses.replace(
-        settings, garbage_collection_threshold=0, memory_fraction=1, throw_on_cudamalloc_oom=False
-    )
-
-
-def _doubt(script: Script, outcome: Outcome, card: Card | None) -> str | None:
+def _doubt(demand: Demand, outcome: Outcome, card: Card | None) -> str | None:
+    script = demand.script
     if outcome.failure:
         if card and not card.exact and outcome.setup.settings != script.settings:
             return (
@@ -149,10 +110,8 @@ def _doubt(script: Script, outcome: Outcome, card: Card | None) -> str | None:
             "and the program may need more afterwards"
         )
     if card and card.name and outcome.peak_reserved > card.capacity - CONTEXT_ALLOWANCE:
-        tighter = dataclasses.replace(
-            outcome.setup, capacity=max(card.capacity - CONTEXT_ALLOWANCE, 1)
-        )
-        if Player(script, tighter).play().failure:
+        tighter = dataclasses.replace(card, context=CONTEXT_ALLOWANCE)
+        if demand.play(outcome.setup.settings, tighter).failure:
             return (
                 "it fits in the card's whole memory, but not if the driver's context and "
                 f"libraries take {format_size(CONTEXT_ALLOWANCE)} of it"

@@ -17,14 +17,14 @@ from torchkeel.plan.inside.host_memory import HostMemory
 from torchkeel.plan.inside.setup import Weights
 from torchkeel.plan.inside.steps import Steps
 from torchkeel.plan.ranks import planned_rank
+from torchkeel.snapshots.model import ModuleName
 from torchkeel.virtual_gpu import Overflow, VirtualGpu
 
 if TYPE_CHECKING:
     from torchkeel.virtual_gpu.distributed.groups import Groups
-    from torchkeel.virtual_gpu.state.modules import ModuleTracker
 
-# About 1 GiB of RAM, in each of this process and the supervisor. The counters go on without it.
-MAX_EVENTS = 1_000_000
+# Analysing this many takes the supervisor about 1 GiB of RAM. The counters go on without them.
+MAX_EVENTS = 3_000_000
 
 
 class Collector:
@@ -41,7 +41,7 @@ class Collector:
         self._weights, self._setup = Weights(), Setup()
         self._weights_since: float | None = None
         self._early_snapshot: dict[str, Any] | None = None
-        self._modules: ModuleTracker | None = None
+        self._early_modules: list[dict[ModuleName, tuple[int, ...]]] = []
         gpu.on_overflow(self._note_overflow)
 
     @property
@@ -64,23 +64,23 @@ class Collector:
                 on_first_weights()
 
         self.steps.install()
-        self._modules = ModuleTracker()
-        self._gpu.memory.allocation_observers.append(self._modules.note_allocation)
+        self._gpu.memory.modules = ModuleTracker()
         register_module_parameter_registration_hook(note_parameter)
 
     def poll(self) -> None:
         """Call this many times a second. It samples the host's memory, and bounds the history."""
         self._host_memory.sample()
         memory = self._gpu.memory
-        if sum(len(history.events) for history in memory.histories) > MAX_EVENTS:
+        if sum(memory.trace_lengths()) > MAX_EVENTS:
             with memory.settled():
-                self._early_snapshot = self._gpu.snapshot()
+                self._early_modules = self._events_by_module()
+                self._early_snapshot = memory.snapshot(packed=True)
                 memory.stop_recording()
 
     def figures(self) -> Evidence:
         gpu = self._gpu
-        if self._weights_since is None and (events := self._first_events()):
-            self._weights_since = min(events) / 1e6
+        if self._weights_since is None and (first_use := gpu.memory.first_event_time):
+            self._weights_since = first_use
         rank, world_size = self._position()
         return Evidence(
             pid=os.getpid(),
@@ -101,11 +101,11 @@ class Collector:
         gpu = self._gpu
         with gpu.memory.settled():  # other threads may still be at work
             evidence = self.figures()
-            snapshot = (self._early_snapshot or gpu.snapshot()) if evidence.cards else {}
-            for card in evidence.cards:
-                card.modules = self._modules.events_by_module(card.device) if self._modules else {}
+            modules = self._early_modules or (self._events_by_module() if evidence.cards else [])
+            snapshot = self._early_snapshot or gpu.memory.snapshot(packed=True)
         for card in evidence.cards:
             card.snapshot = _only(card.device, snapshot)
+            card.modules = modules[card.device]
             card.step_ends = self._step_ends[card.device]
             card.overflows = [each for each in gpu.overflows if each.shortage.device == card.device]
         self._note_settings_without_effect()
@@ -163,13 +163,14 @@ class Collector:
         used.pop(0 if sees_one and own not in used else own, None)
         return used
 
-    def _first_events(self) -> list[int]:
-        return [each.events[0]["time_us"] for each in self._gpu.memory.histories if each.events]
+    def _events_by_module(self) -> list[dict[ModuleName, tuple[int, ...]]]:
+        modules, devices = self._gpu.memory.modules, range(self._gpu.device_count)
+        return [modules.events_by_module(device) if modules else {} for device in devices]
 
     def _note_step(self, count: int, is_complete: bool) -> None:
-        with self._gpu.memory.settled():
-            for ends, history in zip(self._step_ends, self._gpu.memory.histories, strict=False):
-                ends[count - 1 :] = [len(history.events)]
+        if self._early_snapshot is None:
+            for ends, length in zip(self._step_ends, self._gpu.memory.trace_lengths(), strict=True):
+                ends[count - 1 :] = [length]
         if self._gpu.clock:
             self._gpu.clock.end_step(count)
         if is_complete:

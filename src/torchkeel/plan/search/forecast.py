@@ -10,18 +10,15 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import accumulate
 
 from torchkeel.analysis.origins import Kind, Phase
-from torchkeel.gpu_allocator.allocator import CachingAllocator
-from torchkeel.gpu_allocator.driver import Driver
-from torchkeel.gpu_allocator.out_of_memory import OutOfMemory
-from torchkeel.gpu_allocator.settings import Settings
+from torchkeel.base.sizes import MAX_SIZE
+from torchkeel.gpu_allocator.replay.room import Card, Demand
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import allowances
 from torchkeel.plan.result import PlannedDevice
 
-_REPLAYED_ALLOCATIONS = 150_000  # the budget for seeking a fit above a failure: about a second
+_REPLAYED_ALLOCATIONS = 500_000  # the budget for seeking a fit above a failure: under a second
 _MAX_POWER = 3
 
 
@@ -36,14 +33,9 @@ class Trace:
         hashes = {key: hash(frames) for key, frames in sites.items()}
         self.value = value
         self.sizes = [each.requested for each in allocations]
-        self.streams = [each.stream for each in allocations]
         self.sites = [hashes[id(each.frames)] for each in allocations]
         self.likely_powers = [_likely_power(each.kind, each.origin.phase) for each in allocations]
-        # An index is an allocation, and its complement the free.
-        births = [(each.born, 0, index) for index, each in enumerate(allocations)]
-        deaths = [(each.released, 1, ~index) for index, each in enumerate(allocations)]
-        self.order = [index for *_, index in sorted(births + deaths)]
-        self.settings = Settings.from_snapshot(device.snapshot.settings)
+        self.demand = Demand(device.snapshot, device.device)
         self.cudnn_bytes = sum(each.typical for each in device.allowances if each.name == "cudnn")
         self.nccl_groups = device.nccl_groups
 
@@ -83,7 +75,7 @@ class Forecast:
     def _sizes(self, value: int) -> list[int]:
         factors = {power: (value / self._trace.value) ** power for power in set(self._powers)}
         pairs = zip(self._trace.sizes, self._powers, strict=True)
-        return [max(round(size * factors[power]), 1) for size, power in pairs]
+        return [min(max(round(size * factors[power]), 1), MAX_SIZE) for size, power in pairs]
 
     def _room(self, value: int) -> int:
         """As for the verdict "fits": what the highest allowances leave."""
@@ -94,24 +86,12 @@ class Forecast:
 
     def _overflows(self, value: int) -> bool:
         """Even without fragmentation."""
-        sizes = self._sizes(value)
-        changes = (sizes[index] if index >= 0 else -sizes[~index] for index in self._trace.order)
-        return max(accumulate(changes), default=0) > self._room(value)
+        return self._trace.demand.play(sizes=self._sizes(value)).peak_allocated > self._room(value)
 
     def _survives(self, value: int) -> bool:
-        trace, sizes = self._trace, self._sizes(value)
-        driver = Driver(self._profile.total_memory, self._room(value))
-        allocator = CachingAllocator(driver, trace.settings, detailed=False)
-        blocks = {}
-        try:
-            for index in trace.order:
-                if index >= 0:
-                    blocks[index] = allocator.malloc(sizes[index], trace.streams[index])
-                else:
-                    allocator.free(blocks.pop(~index))
-        except OutOfMemory:
-            return False
-        return True
+        total = self._profile.total_memory
+        card = Card(total, context=total - self._room(value))
+        return not self._trace.demand.play(card=card, sizes=self._sizes(value)).failure
 
 
 def _powers(trace: Trace, other: Trace) -> list[float]:

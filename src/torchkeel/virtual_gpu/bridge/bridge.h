@@ -1,6 +1,6 @@
 // The bridge fills libtorch's CUDA slots, so that PyTorch takes its own CUDA branches with no
-// driver. It decides nothing: placement and values are settled in Python, which it reaches through
-// the dispatcher so that it needs no Python headers and exceptions travel intact.
+// driver. Blocks come from the compiled core. All else is settled in Python, which the bridge
+// reaches through the dispatcher, so that it needs no Python headers and exceptions travel intact.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,16 +10,38 @@
 
 #include <mutex>
 
+#include "core.h"
+
+// These are in CPython's public API. Declaring them here spares users the need for its headers.
+extern "C" int PyGILState_Ensure();
+extern "C" void PyGILState_Release(int);
+
 #define TORCHKEEL_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace torchkeel {
 
+inline Core* core = nullptr;  // from `plug_in` on
+
+class Gil {
+ public:
+  Gil() = default;
+  Gil(const Gil&) = delete;
+  ~Gil() { PyGILState_Release(state_); }
+
+ private:
+  int state_ = PyGILState_Ensure();
+};
+
 c10::DeviceIndex current_device();
 c10::StreamId current_stream(c10::DeviceIndex device);
 
-// Tells the allocator, at its next call, that `stream` uses the block at `address`.
-void queue_stream_use(void* address, c10::StreamId stream);
+// Has Python take the records and waits that are queued, so that they precede what comes next.
+void deliver_orderings();
 
+// The structured operator whose `out` overload this thread is in, or an empty name.
+const char* structured_operator();
+
+c10::DataPtr allocate_on(c10::DeviceIndex device, size_t size);
 c10::Allocator* device_allocator();
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
@@ -34,7 +56,7 @@ inline c10::OperatorHandle find_operator(const char* name) {
 // Calls the CUDA kernel of `op`, which is written in Python, unseen by modes and profilers.
 inline c10::IValue ask_python(const c10::OperatorHandle& op, torch::jit::Stack arguments) {
   op.callBoxedForDispatchKey(c10::DispatchKey::CUDA, arguments);
-  return std::move(arguments.front());
+  return arguments.empty() ? c10::IValue() : std::move(arguments.front());
 }
 
 // Guards the bridge's tables. Its holder never takes another lock, so deleters and fork may wait.

@@ -88,7 +88,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     queue_ordering(Ordering::kWaitForDevice, getStream({c10::kCUDA, index}));
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
-    if (data) queue_stream_use(data.get(), stream.id());
+    if (data) core->queue_stream_use(data.get(), stream.id());
   }
 
   // An event is the time at which it was recorded.
@@ -228,11 +228,13 @@ c10::DeviceIndex current_device() { return active_device; }
 c10::StreamId current_stream(c10::DeviceIndex device) { return active_streams[device]; }
 
 TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
+  library.def("deliver_orderings() -> ()");
   library.def("default_generator(int index) -> Generator?", default_generator);
 }
 
 // Must come before `torch._C` is loaded, which asks for the hooks once and keeps them.
-TORCHKEEL_EXPORT void torchkeel_plug_in(int devices, long cuda, long cudnn) {
+TORCHKEEL_EXPORT void torchkeel_plug_in(Core* compiled_core, int devices, long cuda, long cudnn) {
+  core = compiled_core;
   device_count = static_cast<c10::DeviceIndex>(std::min(devices, kMaxDevices));
   cuda_version = cuda;
   cudnn_version = cudnn;
@@ -253,6 +255,11 @@ TORCHKEEL_EXPORT void torchkeel_set_stream(int device, int64_t id) { active_stre
 TORCHKEEL_EXPORT int torchkeel_has_orderings() {
   std::lock_guard lock(table_mutex());
   return !orderings.empty();
+}
+
+void deliver_orderings() {
+  static const auto op = find_operator("torchkeel_virtual::deliver_orderings");
+  if (torchkeel_has_orderings()) ask_python(op, {});
 }
 
 // Returns the kind of the oldest record or wait, or 0, and stores its device, stream and event.

@@ -1,12 +1,12 @@
 // Device and pinned memory, and the few kernels that make or resize a storage.
 #include <ATen/EmptyTensor.h>
+#include <ATen/SequenceNumber.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/resize_native.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
-#include <sys/mman.h>
+#include <torch/csrc/autograd/function.h>
 
-#include <deque>
 #include <unordered_map>
 
 #include "bridge.h"
@@ -15,29 +15,18 @@ namespace torchkeel {
 namespace {
 
 constexpr c10::DispatchKeySet kCudaKeys(c10::DispatchKey::CUDA);
-constexpr int64_t kFreed = -1;
-
-// A free, or a use by another stream. They are queued because a tensor can die on any thread and
-// under any lock, even inside the allocator itself, where calling Python would deadlock.
-struct Notice {
-  void* address;
-  int64_t stream;
-};
-auto& notices = *new std::deque<Notice>;
 auto& pinned_blocks = *new std::unordered_map<const void*, c10::DataPtr>;
 
-void queue_free(void* address) { queue_stream_use(address, kFreed); }
+void queue_free(void* address) { core->queue_free(address); }
+
+Autograd position_in_autograd() {
+  const auto node = torch::autograd::get_current_node();
+  const auto latest = static_cast<int64_t>(at::sequence_number::peek()) - 1;
+  return {node != nullptr, node ? node->sequence_nr() : 0, latest};
+}
 
 struct DeviceAllocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
-    c10::Device device(c10::kCUDA, current_device());
-    if (size == 0) return {nullptr, device};
-    static const auto op = find_operator("torchkeel_virtual::allocate");
-    c10::IValue answer = ask_python(
-        op, {static_cast<int64_t>(size), int64_t{device.index()}, current_stream(device.index())});
-    void* address = reinterpret_cast<void*>(answer.toInt());
-    return {address, address, queue_free, device};
-  }
+  c10::DataPtr allocate(size_t size) override { return allocate_on(current_device(), size); }
   c10::DeleterFnPtr raw_deleter() const override { return queue_free; }
   void copy_data(void* to, const void* from, size_t size) const override {
     default_copy_data(to, from, size);
@@ -115,6 +104,7 @@ const at::Tensor& resize(const at::Tensor& self, c10::IntArrayRef size,
 
 // A CPU tensor over the same bytes, which keeps them alive.
 at::Tensor host_view(const at::Tensor& tensor) {
+  core->mark_unrepeatable();  // what the caller does next may depend on those bytes
   auto* owner = new c10::Storage(tensor.storage());
   auto release = [](void* held) { delete static_cast<c10::Storage*>(held); };
   return tensor_like(tensor, c10::DataPtr(owner->mutable_data(), owner, release, c10::kCPU));
@@ -134,6 +124,19 @@ at::Tensor tensor_like(const at::Tensor& tensor, c10::DataPtr data) {
   return like;
 }
 
+c10::DataPtr allocate_on(c10::DeviceIndex index, size_t size) {
+  static const auto clear_obstacle = find_operator("torchkeel_virtual::clear_obstacle");
+  const c10::Device device(c10::kCUDA, index);
+  if (size == 0) return {nullptr, device};
+  const Gil gil;
+  deliver_orderings();  // by one of them, the stream may have joined a graph's capture
+  void* address;
+  while (!(address = core->allocate(size, index, current_stream(index), position_in_autograd()))) {
+    ask_python(clear_obstacle, {static_cast<int64_t>(size), int64_t{index}});
+  }
+  return {address, address, queue_free, device};
+}
+
 c10::Allocator* device_allocator() {
   static auto* allocator = new DeviceAllocator;
   return allocator;
@@ -149,13 +152,8 @@ bool is_pinned(const void* address) {
   return pinned_blocks.count(address) != 0;
 }
 
-void queue_stream_use(void* address, c10::StreamId stream) {
-  std::lock_guard lock(table_mutex());
-  notices.push_back({address, stream});
-}
-
 TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
-  library.def("allocate(int size, int device, int stream) -> int");
+  library.def("clear_obstacle(int size, int device) -> ()");
   library.def("elapsed_time(int start, int end, float wall_milliseconds) -> float");
   library.def("host_view(Tensor tensor) -> Tensor", host_view);
   library.def("resize_storage(Storage storage, int size) -> ()", resize_storage);
@@ -168,27 +166,5 @@ TORCHKEEL_EXPORT void torchkeel_register_storage_kernels() {
   library.impl("empty_strided", empty_strided);
   library.impl("resize_", resize);
 }
-
-// Returns the address of the oldest notice, or null, and stores its stream.
-TORCHKEEL_EXPORT void* torchkeel_take_notice(int64_t* stream) {
-  std::lock_guard lock(table_mutex());
-  if (notices.empty()) return nullptr;
-  Notice oldest = notices.front();
-  notices.pop_front();
-  *stream = oldest.stream;
-  return oldest.address;
-}
-
-// Segments are real mappings that cost no RAM until written: native code that follows a tensor's
-// pointer reads zeros, where it would otherwise crash.
-TORCHKEEL_EXPORT void* torchkeel_map(size_t size) {
-  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (address == MAP_FAILED) return nullptr;
-  madvise(address, size, MADV_NOHUGEPAGE);
-  return address;
-}
-
-TORCHKEEL_EXPORT void torchkeel_unmap(void* address, size_t size) { munmap(address, size); }
 
 }  // namespace torchkeel

@@ -2,19 +2,11 @@
 
 import ctypes
 import os
-from ctypes import (
-    POINTER,
-    c_char_p,
-    c_int,
-    c_int64,
-    c_long,
-    c_size_t,
-    c_uint64,
-    c_void_p,
-    py_object,
-)
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_long, c_size_t, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
+
+from torchkeel.gpu_core import native
 
 MAX_DEVICES = 64
 
@@ -24,15 +16,12 @@ CUDNN_VERSION = (9, 20, 0)
 NCCL_VERSION = (2, 30, 7)  # that of 2.14's
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
-    "plug_in": (None, [c_int, c_long, c_long]),
+    "plug_in": (None, [c_void_p, c_int, c_long, c_long]),
     "current_device": (c_int, []),
     "current_stream": (c_int64, [c_int]),
     "set_device": (None, [c_int]),
     "set_stream": (None, [c_int, c_int64]),
-    "map": (c_void_p, [c_size_t]),
-    "unmap": (None, [c_void_p, c_size_t]),
     "discard": (None, [c_void_p, c_size_t]),
-    "take_notice": (c_void_p, [POINTER(c_int64)]),
     "has_orderings": (c_int, []),
     "take_ordering": (c_int, [POINTER(c_int64)]),
     "block_of": (c_void_p, [c_void_p]),
@@ -40,7 +29,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "set_owns_block": (None, [c_void_p, c_int]),
     "revoke_data": (None, [c_void_p, c_char_p]),
     "revoke_storage": (None, [c_void_p, c_char_p]),
-    "hash_stack": (c_uint64, [py_object]),
+    "memoise": (None, [c_char_p, c_char_p]),
     "register_storage_kernels": (None, []),
     "route": (None, [c_char_p, c_char_p]),
     "route_attention_choice": (None, []),
@@ -61,7 +50,9 @@ def load(torch_folder: Path, library: Path, device_count: int) -> None:
         function = getattr(loaded, f"torchkeel_{name}")
         function.restype, function.argtypes = result, arguments
         setattr(bridge, name, function)
-    bridge.plug_in(device_count, cuda_version_number(), cudnn_version_number())
+    bridge.plug_in(
+        native.core_address(), device_count, cuda_version_number(), cudnn_version_number()
+    )
 
 
 def hide_real_gpus() -> None:

@@ -9,7 +9,7 @@
 namespace torchkeel {
 namespace {
 
-thread_local const char* structured_operator = "";
+thread_local const char* running_structured = "";
 
 template <c10::DispatchKey key>
 void hand_to(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -19,8 +19,8 @@ void hand_to(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // The composite kernel of a structured operator runs the very checks and allocations of its CUDA
 // kernel. Then it calls the `out` overload, which learns from the name that its outputs are ready.
 void run_structured(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const char* outer = std::exchange(structured_operator, op.operator_name().name.c_str());
-  auto restore = c10::make_scope_exit([outer] { structured_operator = outer; });
+  const char* outer = std::exchange(running_structured, op.operator_name().name.c_str());
+  auto restore = c10::make_scope_exit([outer] { running_structured = outer; });
   hand_to<c10::DispatchKey::CompositeExplicitAutogradNonFunctional>(op, stack);
 }
 
@@ -41,6 +41,8 @@ torch::CppFunction kernel_for(std::string_view route) {
 
 }  // namespace
 
+const char* structured_operator() { return running_structured; }
+
 TORCHKEEL_EXPORT void torchkeel_route(const char* name, const char* route) {
   static auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
@@ -51,6 +53,6 @@ TORCHKEEL_EXPORT void torchkeel_route_attention_choice() {
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
 }
 
-TORCHKEEL_EXPORT const char* torchkeel_structured_operator() { return structured_operator; }
+TORCHKEEL_EXPORT const char* torchkeel_structured_operator() { return running_structured; }
 
 }  // namespace torchkeel

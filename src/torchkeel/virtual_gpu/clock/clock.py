@@ -1,11 +1,12 @@
 """Keeps the card's time as events arrive, and a record of them for the verdict."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from torchkeel.gpu_allocator.history import wall_microseconds
+from torchkeel.gpu_core import native
 from torchkeel.timing.card import Card
 from torchkeel.timing.estimate import Record
 from torchkeel.timing.timeline import Prices, Timeline
@@ -26,31 +27,23 @@ class Clock:
     def __init__(self, card: Card, stream: events.EventStream, cards_per_node: int) -> None:
         self._events, self._cards_per_node = stream, cards_per_node
         self._timeline = Timeline(Prices(card))
-        self._record = Record()
-        self._known: dict[Entry, Entry] = {}  # so that the record holds each task once
+        self._step_ends: list[int] = []
         # Asynchronous all-reduces: by storage, the first and last address of each.
         self._reducing: dict[int, dict[int, int]] = {}
-        self._origin_us: int | None = None
-        self._noted: list[Task] | None = None
-        stream.on_issue.append(self._describe)
-        stream.on_run.append(self._run)
-
-    def microseconds(self) -> int:
-        """The host's time since the epoch, as if the card had been real from its first use."""
-        if self._origin_us is None:
-            self._origin_us = wall_microseconds()
-        return self._origin_us + int(1e6 * self._timeline.host)
+        native.set_timeline(self._timeline.native)
+        native.keep_timed(MAX_ENTRIES)
+        stream.add_stage(on_issue=self._describe, on_run=self._run)
 
     def seconds_between(self, first_marker: int, second_marker: int) -> float:
         self._events.flush()
-        markers = self._timeline.markers
-        return markers.get(second_marker, 0) - markers.get(first_marker, 0)
+        timeline = self._timeline.native
+        return timeline.marker(second_marker) - timeline.marker(first_marker)
 
     def end_step(self, number: int) -> None:
         """A step that takes several optimizers ends again with each."""
         self._events.flush()
-        if len(self._record.entries) < MAX_ENTRIES:
-            self._record.step_ends[number - 1 :] = [len(self._record.entries)]
+        if native.timed_count() < MAX_ENTRIES:
+            self._step_ends[number - 1 :] = [native.timed_count()]
 
     @property
     def seconds(self) -> float:
@@ -60,31 +53,36 @@ class Clock:
 
     def skip(self, seconds: float) -> None:
         """Count the time of work that the plan left out."""
-        self._timeline.host = self.seconds + seconds
+        self._timeline.native.host = self.seconds + seconds
 
     @contextlib.contextmanager
     def noting_tasks(self, tasks: list[Task]) -> Iterator[None]:
         """Fills `tasks` with those that run inside the block."""
-        self._noted = tasks
+        first = native.timed_count()
+        native.keep_timed(sys.maxsize)
         try:
             yield
         finally:
-            self._noted = None
+            tasks += [entry for entry in self._entries(first) if isinstance(entry, Task)]
+            native.keep_timed(MAX_ENTRIES)
 
     def repeat(self, tasks: list[Task], times: int) -> None:
         """Count these tasks again, for calls that the plan left out."""
         for task in tasks if times else ():
-            self._timeline.run(repeated := task._replace(times=times))
-            self._keep(repeated)
+            self._time(task._replace(times=times))
 
     def forget(self) -> None:
         """Start a new record."""
         self._events.flush()
-        self._record = Record()
+        self._step_ends = []
+        native.keep_timed(0)
+        native.keep_timed(MAX_ENTRIES)
 
     def record(self) -> Record:
-        record = self._record
-        return Record(list(record.entries), list(record.step_ends), self._timeline.end)
+        return Record(self._entries(0), list(self._step_ends), self._timeline.end)
+
+    def _entries(self, first: int) -> list[Entry]:
+        return list(map(self._timeline.entries.__getitem__, native.timed(first)))
 
     def _describe(self, event: events.Event) -> None:
         """When it is issued, since a graph replays it under the settings of that moment."""
@@ -100,34 +98,28 @@ class Clock:
     def _run(self, event: events.Event) -> None:
         task = event.task
         if task is None:
-            self._order(_order_of(event))
+            self._time(_order_of(event))
             return
         if self._reducing and isinstance(event, events.OperatorCall | events.KernelLaunch):
             self._wait_for_reductions(event)
-        self._timeline.run(task)
-        self._keep(task)
-        if self._noted is not None:
-            self._noted.append(task)
+        self._time(task)
         if isinstance(event, events.GraphReplay):
             _move_to_replay(event)
         elif isinstance(event, events.Collective) and event.is_async:
             self._note_reduction(event)
 
-    def _order(self, order: Order) -> None:
-        self._timeline.order(order)
-        self._keep(order)
-
-    def _keep(self, entry: Entry) -> None:
-        if len(self._record.entries) < MAX_ENTRIES:
-            self._record.entries.append(self._known.setdefault(entry, entry))
+    def _time(self, entry: Entry) -> None:
+        native.time(self._timeline.number(entry))
 
     def _note_reduction(self, event: events.Collective) -> None:
         """DDP waits for its all-reduces in C++, unseen. But it must, before it reads a result."""
         for tensor in event.writes if event.name.startswith("allreduce") else ():
-            start = tensor.data_ptr()
-            ranges = self._reducing.setdefault(_torch.storage_address(tensor), {})
-            ranges[start] = start + tensor.nbytes
-            self._order(Order(event.device, event.stream, "record", -start))
+            start, storage = tensor.data_ptr(), _torch.storage_address(tensor)
+            if not native.is_being_reduced(storage):  # which the core forgets when it is freed
+                self._reducing[storage] = {}
+                native.set_is_being_reduced(storage, bool(storage))
+            self._reducing[storage][start] = start + tensor.nbytes
+            self._time(Order(event.device, event.stream, "record", -start))
 
     def _wait_for_reductions(self, event: events.OperatorCall | events.KernelLaunch) -> None:
         reads: list[Tensor] = list(
@@ -135,14 +127,15 @@ class Clock:
         )
         for tensor in reads:
             storage = _torch.storage_address(tensor)
-            if ranges := self._reducing.get(storage):
+            if native.is_being_reduced(storage) and (ranges := self._reducing.get(storage)):
                 first = tensor.data_ptr()
                 for start, end in list(ranges.items()):
                     if first < end and start < first + tensor.nbytes:
-                        self._order(Order(event.device, event.stream, "stream_wait", -start))
+                        self._time(Order(event.device, event.stream, "stream_wait", -start))
                         del ranges[start]
                 if not ranges:
                     del self._reducing[storage]
+                    native.set_is_being_reduced(storage, False)
 
 
 def _order_of(event: events.Event) -> Order:

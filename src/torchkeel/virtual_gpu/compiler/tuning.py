@@ -33,11 +33,8 @@ def install(gpu: VirtualGpu) -> None:
             if isinstance(event, OperatorCall):
                 seconds.extend(_seconds(card, each) for each in tasks.of_operator(event).work)
 
-        gpu.events.on_issue.append(add)
-        try:
+        with gpu.events.watching(add):
             call()
-        finally:
-            gpu.events.on_issue.remove(add)
         _with_flush_buffer(call)
         return 1000 * sum(seconds)
 

@@ -1,4 +1,4 @@
-"""The three fused attention kernels, all as plain attention in floats."""
+"""Plain attention in floats, and PyTorch's three fused kernels in terms of it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,22 +10,48 @@ from torchkeel.virtual_gpu.cpu_kernels.gradients import gradients
 from torchkeel.virtual_gpu.cpu_kernels.seeds import next_seed, seeded
 
 
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float,
+    bias: Tensor | None = None,
+    hidden: Tensor | None = None,
+    softcap: float = 0,
+    dropout: float = 0,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and each query's logsumexp. Tensors are [..., heads, length, width]."""
+    heads = query.size(-3)
+    key, value = (t.float().repeat_interleave(heads // t.size(-3), -3) for t in (key, value))
+    scores = query.float() @ key.mT * scale
+    if softcap > 0:
+        scores = softcap * (scores / softcap).tanh()
+    if bias is not None:
+        scores = scores + bias
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -torch.inf)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    if dropout:
+        kept = torch.empty_like(weights).bernoulli_(1 - dropout, generator=generator)
+        weights = weights * kept / (1 - dropout)
+    return weights @ value, scores.detach().logsumexp(-1)
+
+
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
     dropout, causal, scale, seed = options
-    key, value = (t.float().repeat_interleave(query.size(1) // t.size(1), 1) for t in (key, value))
-    scores = query.float() @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
-    if bias is not None:
-        scores = scores + bias
-    if causal:
-        future = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-        scores = scores.masked_fill(future, -torch.inf)
-    weights = torch.ops.aten._safe_softmax(scores, -1)
-    if dropout:
-        kept = torch.empty_like(weights).bernoulli_(1 - dropout, generator=seeded(seed))
-        weights = weights * kept / (1 - dropout)
-    return weights @ value, scores.detach().logsumexp(-1)
+    lengths = query.size(-2), key.size(-2)
+    return attend(
+        *(query, key, value),
+        scale=query.size(-1) ** -0.5 if scale is None else scale,
+        bias=bias,
+        hidden=query.new_ones(lengths, dtype=torch.bool).triu(1) if causal else None,
+        dropout=dropout,
+        generator=seeded(seed),
+    )
 
 
 def _forward(tensors: Any, dropout: float, causal: bool, scale: Any) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ import dataclasses
 
 import torch
 
-from torchkeel.gpu_allocator.blocks import PoolPair
+from torchkeel.gpu_core import native
 from torchkeel.snapshots.model import PoolId
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.events import (
@@ -34,21 +34,20 @@ class Capture:
         self._addresses: set[int] = set()
         self._checked_at = -1
 
-    def begin(self) -> PoolPair:
+    def begin(self) -> None:
         self._gpu.events.flush()
         with self._gpu.memory.settled():
             pools = self._gpu.memory.allocators[self.device].pools
-            pools.begin(self.pool, lambda on: self.includes(self.device, on), capturing=True)
-        self._gpu.events.captures.append(self._take)
+            pools.begin(self.pool, stream=self.stream, capturing=True)
+        self._gpu.events.begin_capture(self._take)
         self.is_open = True
-        return pools[self.pool]
 
     def end(self) -> None:
         try:
             self._gpu.events.flush()
         finally:
             self.is_open = False
-            self._gpu.events.captures.remove(self._take)
+            self._gpu.events.end_capture(self._take)
             with self._gpu.memory.settled():
                 self._gpu.memory.allocators[self.device].pools.end(self.pool)
 
@@ -58,19 +57,21 @@ class Capture:
 
     def check_addresses(self) -> None:
         """A graph keeps no tensor alive, so its inputs may have gone back to the driver."""
-        memory = self._gpu.memory
-        if self._checked_at != memory.segments_released:
-            if not all(map(memory.is_mapped, self._addresses)):
+        if self._checked_at != native.segments_released():
+            if not all(map(native.is_mapped, self._addresses)):
                 raise torch.AcceleratorError(
                     "CUDA error: an illegal memory access was encountered (the CUDA graph uses a "
                     "tensor that has been freed; keep its inputs alive while you replay it)"
                 )
-            self._checked_at = memory.segments_released
+            self._checked_at = native.segments_released()
 
     def _take(self, event: Event) -> bool:
         place = event.device, event.stream
         if isinstance(event, StreamWait) and event.marker in self._markers:
             self._streams.add(place)
+            if event.device == self.device:
+                allocator = self._gpu.memory.allocators[self.device]
+                allocator.native.add_to_capture(self.stream, event.stream)
         captured = place in self._streams
         if isinstance(event, Record):
             (self._markers.add if captured else self._markers.discard)(event.marker)

@@ -12,16 +12,24 @@ from typing import Any, NamedTuple
 import torch
 
 from torchkeel.gpu_allocator.allocator import CachingAllocator
-from torchkeel.gpu_allocator.blocks import ALLOCATED, FREE, Block
+from torchkeel.gpu_allocator.snapshots import ALLOCATED
 from torchkeel.snapshots.model import PoolId
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 
 
+class _Block(NamedTuple):
+    segment: int
+    address: int
+    size: int
+    requested: int
+    site: int
+
+
 class PoolState(NamedTuple):
     pool: PoolId
-    blocks: list[tuple[int, int, int, Any]]  # address, size, requested size and frames
+    blocks: list[_Block]
 
 
 def bindings(gpu: VirtualGpu) -> dict[str, object]:
@@ -29,27 +37,24 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
 
     def checkpoint(device: int, pool: PoolId) -> PoolState:
         with memory.settled():
-            live = _blocks_in(memory.allocators[device], pool, ALLOCATED)
-            return PoolState(pool, [(b.address, b.size, b.requested, b.frames) for b in live])
+            return PoolState(pool, _allocated_in(memory.allocators[device], pool))
 
     def restore(device: int, state: PoolState, stale: Sequence[int], live: Sequence[int]) -> None:
         allocator = memory.allocators[device]
         with memory.settled():
-            for block in _blocks_in(allocator, state.pool, ALLOCATED):
-                del memory.blocks[block.address]
-                allocator.free(block)
-            allocator.poll()
-            for saved in state.blocks:
-                block = _occupy_at(allocator, state.pool, *saved)
-                memory.blocks[block.address] = allocator, block
+            for block in _allocated_in(allocator, state.pool):
+                allocator.native.free(block.address, 0)
+            allocator.native.poll(0)
+            if not all(allocator.native.allocate_at(*block) for block in state.blocks):
+                raise RuntimeError("the pool no longer has the segments of its checkpoint")
             for storage in stale:
                 bridge.set_owns_block(storage, False)
             for storage in live:
-                if bridge.block_of(storage) in memory.blocks:
+                if memory.requested(bridge.block_of(storage) or 0):
                     bridge.set_owns_block(storage, True)
 
     def has_exactly(device: int, pool: PoolId, addresses: set[int]) -> bool:
-        return addresses == {address for address, *_ in checkpoint(device, pool).blocks}
+        return addresses == {block.address for block in checkpoint(device, pool).blocks}
 
     def free_block_of(storage: int) -> None:
         if not bridge.owns_block(storage):
@@ -78,21 +83,14 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
     }
 
 
-def _blocks_in(allocator: CachingAllocator, pool: PoolId, state: str) -> list[Block]:
-    segments = [each for each in allocator.supply.segments if each.cache.pool.owner.id == pool]
-    return [block for segment in segments for block in segment.blocks() if block.state is state]
-
-
-def _occupy_at(
-    allocator: CachingAllocator, pool: PoolId, address: int, size: int, requested: int, frames: Any
-) -> Block:
-    free = next(b for b in _blocks_in(allocator, pool, FREE) if 0 <= address - b.address < b.size)
-    gap = address - free.address
-    spacer = allocator.occupy(free, gap, gap, None) if gap else None
-    block = allocator.occupy(free, size, requested, frames)
-    if spacer is not None:
-        allocator.free(spacer)
-    return block
+def _allocated_in(allocator: CachingAllocator, pool: PoolId) -> list[_Block]:
+    return [
+        _Block(segment, address, size, requested, site)
+        for segment, number, *_, blocks in allocator.native.segments()
+        if allocator.pools.ids[number] == pool
+        for address, size, requested, state, site in blocks
+        if state == ALLOCATED
+    ]
 
 
 def _tensor_over(metadata: dict[str, Any], storage: torch.UntypedStorage) -> torch.Tensor:

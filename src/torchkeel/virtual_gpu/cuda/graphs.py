@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from torchkeel.gpu_allocator.blocks import PoolPair
 from torchkeel.snapshots.model import DEFAULT_POOL, PoolId
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
@@ -31,7 +30,7 @@ class GraphBase:
 
     _has_graph_exec = False  # PyTorch's subclass reads it
     _capture: Capture | None = None
-    _pools: list[PoolPair]
+    _pools: list[PoolId]
     _release: Callable[[], object]
 
     def __new__(cls, keep_graph: bool = False) -> GraphBase:
@@ -59,7 +58,8 @@ class GraphBase:
         if pool is None or pool == DEFAULT_POOL:
             pool = next(_own_pools), 0
         self._capture = Capture(self.gpu, stream.device_index, stream.stream_id, pool)
-        self._pools = [self._capture.begin()]
+        self._capture.begin()
+        self._pools = [pool]
         self._release = weakref.finalize(self, _release, self.gpu, self._capture, self._pools)
         self._capturing.add(self)
 
@@ -114,7 +114,7 @@ class GraphBase:
 
     def pools(self) -> list[PoolId]:
         self._finished_capture("pools")
-        return [pair.id for pair in self._pools]
+        return list(self._pools)
 
     def _retain_pool(self, pool: PoolId) -> None:
         assert self._capture is not None
@@ -168,13 +168,11 @@ def _current_capture() -> Capture | None:
     return next((each for each in captures if each and each.includes(device, stream)), None)
 
 
-def _release(gpu: VirtualGpu, capture: Capture, pools: list[PoolPair]) -> None:
+def _release(gpu: VirtualGpu, capture: Capture, pools: list[PoolId]) -> None:
     """The pool's cache stays reserved until `empty_cache`, or until memory runs short."""
     if capture.is_open:
         capture.end()
     capture.events.clear()
-    for key in list(gpu.memory.cublas_workspaces):
-        if key[1:] == (capture.device, capture.stream):
-            del gpu.memory.cublas_workspaces[key]
-    for pair in pools:
-        pair.users -= 1  # not through the allocator, which the collector may interrupt
+    gpu.memory.free_cublas_workspaces(only_on=(capture.device, capture.stream))
+    for pool in pools:
+        gpu.memory.allocators[capture.device].pools.release(pool)

@@ -9,8 +9,8 @@ from torchkeel.virtual_gpu.gpu import VirtualGpu
 def bindings(gpu: VirtualGpu) -> dict[str, object]:
     memory = gpu.memory
     # While the whole run is being recorded, the program sees its own part of that one history.
-    # Its part begins after these events, one for each device.
-    starts: list[object] = []
+    # Its part begins after this many events of each device.
+    starts: list[int] = []
     most_entries = sys.maxsize
     metadata = [""]
 
@@ -25,21 +25,21 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         elif clear or not starts:
             if not memory.always_records:
                 memory.record(most_entries)
-            with memory.settled():
-                starts = [each.events[-1] if each.events else None for each in memory.histories]
+            starts = memory.trace_lengths()
 
     def snapshot(pool: tuple[Any, ...] | None = None) -> dict[str, Any]:
-        taken = memory.snapshot()
-        traces = taken["device_traces"]
-        for device, trace in enumerate(traces):
-            traces[device] = _after(starts[device], trace)[-most_entries:] if starts else []
+        parts = zip(memory.allocators, starts, strict=False)
+        with memory.settled():
+            traces = [allocator.trace(start, most_entries).as_dicts() for allocator, start in parts]
+            taken = memory.snapshot(packed=True)
+        taken["device_traces"] = traces or [[] for _ in memory.allocators]
         if pool is not None and pool[:2] != (0, 0):
             taken["segments"] = [s for s in taken["segments"] if s["segment_pool_id"] == pool[:2]]
         return taken
 
     def traceback(address: int) -> object:
         with memory.settled():
-            return memory.blocks[address][1].frames if address in memory.blocks else None
+            return memory.frames_of(address)
 
     return {
         "_cuda_record_memory_history": lambda enabled, _context, _stacks, entries, clear, *_: (
@@ -56,8 +56,3 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         "_cuda_annotateMemory": lambda *_: None,
         "_cuda_getMemoryMetadata": lambda: metadata[0],
     }
-
-
-def _after(start: object, trace: list[Any]) -> list[Any]:
-    """All of the trace, if `start` has been dropped from it."""
-    return trace[next((i + 1 for i, event in enumerate(trace) if event is start), 0) :]

@@ -47,7 +47,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
 
     stats = on_device(_stats)
     reset_peaks = on_device(lambda allocator: memory.reset_peaks(allocator.device))
-    reset_totals = on_device(lambda allocator: allocator.counters.reset_accumulated())
+    reset_totals = on_device(lambda allocator: allocator.native.reset_accumulated())
     free_and_total = on_device(_free_and_total)
     empty_cache = on_all_devices(CachingAllocator.empty_cache)
     set_fraction = on_device(CachingAllocator.set_memory_fraction)
@@ -104,13 +104,12 @@ def _stats(allocator: CachingAllocator) -> dict[str, Any]:
 
 
 def _free_and_total(allocator: CachingAllocator) -> tuple[int, int]:
-    supply = allocator.supply
-    total = supply.driver.total
-    return max(0, min(supply.available, total - supply.reserved)), total  # even under keep_going
+    total, reserved = allocator.total, allocator.reserved.current
+    return max(0, min(allocator.native.available, total - reserved)), total  # even under keep_going
 
 
 def _fraction(allocator: CachingAllocator) -> float:
-    return 1.0 if allocator.limit is None else allocator.limit / allocator.supply.driver.total
+    return 1.0 if allocator.limit is None else allocator.limit / allocator.total
 
 
 def _observed(shortage: Any) -> tuple[int, int, int, int]:

@@ -1,7 +1,6 @@
 """`torch.cuda.MemPool`."""
 
 import itertools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -25,26 +24,26 @@ def bindings(memory: Memory, on_device: Callable[..., Callable[..., Any]]) -> di
         ) -> None:
             flags = {"use_on_oom": use_on_oom, "no_split": no_split}
             self._device = bridge.current_device()
-            self._pair = acquire(self._device, (0, next(numbers)), flags)
+            self._id = acquire(self._device, (0, next(numbers)), flags)
 
         @property
         def id(self) -> Any:
-            return self._pair.id
+            return self._id
 
         def use_count(self) -> int:
-            return int(self._pair.users)
+            return int(memory.allocators[self._device].pools[self._id].users)
 
         def __del__(self) -> None:
-            self._pair.users -= 1  # not through the allocator, which the collector may interrupt
-            memory.deleted_pools.append((self._device, self._pair.id))
+            allocator = memory.allocators[self._device]
+            with memory.settled():
+                allocator.pools.release(self._id)
+                allocator.empty_cache(pool_id=self._id)
 
     def begin_for_thread(allocator: CachingAllocator, pool: PoolId) -> None:
-        thread = threading.get_ident()
-        allocator.pools.begin(pool, lambda stream: threading.get_ident() == thread)
+        allocator.pools.begin(pool, this_thread_only=True)
 
     def begin_for_stream(allocator: CachingAllocator, pool: PoolId) -> None:
-        current = bridge.current_stream(allocator.device)
-        allocator.pools.begin(pool, lambda stream: stream == current)
+        allocator.pools.begin(pool, stream=bridge.current_stream(allocator.device))
 
     return {
         "_MemPool": MemPool,

@@ -1,11 +1,13 @@
-"""Gives values to what each event writes: real ones where it can, and invented ones otherwise."""
+"""Gives values to what each event writes: all of them real, or in a plan only the cheap ones."""
 
 import re
+from abc import ABC, abstractmethod
 from operator import attrgetter
 from typing import Any
 
 import torch
 
+from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu import _torch, cpu_kernels
 from torchkeel.virtual_gpu.events import Copy, Event, Launch, OperatorCall
 from torchkeel.virtual_gpu.execution import upper_bounds
@@ -31,23 +33,83 @@ _BAD_DATA = re.compile("out of (bounds|range)|should be between|invalid multinom
 _has_bytes = attrgetter("has_bytes")
 
 
-class Evaluator:
-    def __init__(self, values: Values, findings: Findings, *, compute_values: bool) -> None:
+class Evaluator(ABC):
+    computes_everything: bool
+
+    def __init__(self, values: Values, findings: Findings) -> None:
         self.values = values
         self.findings = findings
-        self.compute_values = compute_values
-        self._bytes_left_to_fill = _ALL_FILLED_BYTES
 
     def on_run(self, event: Event) -> None:
-        if isinstance(event, OperatorCall):
-            if isinstance(event, Copy) and not event.target.is_cuda:
-                self._copy_to_host(event.source, event.target)
-            elif event.call.operator.traits.foreach and not self.compute_values:
-                self._settle_foreach(event.call, event.results)
-            elif not event.has_values:
-                self._settle_values(event.call, event.results)
+        if isinstance(event, Copy) and not event.target.is_cuda:
+            self._copy_to_host(event.source, event.target)
+        elif isinstance(event, OperatorCall) and not event.has_values:
+            self._settle_call(event.call, event.results)
         elif isinstance(event, Launch):
-            self._settle_launch(event)
+            (event.compute or self._settle_launch)(event)
+
+    @abstractmethod
+    def knows_inputs(self, call: Call) -> bool:
+        """Whether the call can be run on the CPU to learn its shapes."""
+
+    @abstractmethod
+    def note_computed(self, tensor: torch.Tensor) -> None:
+        """The tensor has been given its real values."""
+
+    @abstractmethod
+    def _settle_call(self, call: Call, results: Any) -> None: ...
+
+    @abstractmethod
+    def _settle_launch(self, launch: Launch) -> None:
+        """For one that can't compute its own values."""
+
+    @abstractmethod
+    def _copy_to_host(self, source: torch.Tensor, target: torch.Tensor) -> None: ...
+
+
+class ComputingEvaluator(Evaluator):
+    """Runs every kernel on the CPU, and refuses those that it can't."""
+
+    computes_everything = True
+
+    def knows_inputs(self, call: Call) -> bool:
+        return True
+
+    def note_computed(self, tensor: torch.Tensor) -> None:
+        """No tensor is ever unknown."""
+
+    def _settle_call(self, call: Call, results: Any) -> None:
+        if not cpu_kernels.exists(call.operator):
+            raise self.findings.refuse(
+                call.operator.name, "it has no CPU kernel to compute it with"
+            )
+        cpu_kernels.compute(call, results)
+
+    def _settle_launch(self, launch: Launch) -> None:
+        raise self.findings.refuse(launch.name, "its values can't be computed on the CPU")
+
+    def _copy_to_host(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(host_view(source))
+
+
+class PlanningEvaluator(Evaluator):
+    """Computes small tensors and indices, on which programs branch, and invents the rest."""
+
+    computes_everything = False
+    _bytes_left_to_fill = _ALL_FILLED_BYTES
+
+    def knows_inputs(self, call: Call) -> bool:
+        values = self.values
+        return not any(map(values.state, call.inputs)) and values.within_budget(call.inputs, [])
+
+    def note_computed(self, tensor: torch.Tensor) -> None:
+        self.values.mark(tensor, None)
+
+    def _settle_call(self, call: Call, results: Any) -> None:
+        if call.operator.traits.foreach:
+            self._settle_foreach(call, results)
+        else:
+            self._settle_values(call, results)
 
     def _settle_foreach(self, call: Call, results: list[torch.Tensor] | None) -> None:
         """Its items are independent, so a small known one stays known beside large ones."""
@@ -64,14 +126,9 @@ class Evaluator:
             self._settle_values(part, results and [results[each] for each in positions])
 
     def _settle_launch(self, launch: Launch) -> None:
-        if launch.compute is not None:
-            launch.compute(launch)
-        elif self.compute_values:
-            raise self.findings.refuse(launch.name, "its values can't be computed on the CPU")
-        else:
-            with _torch.without_torch_function():
-                for tensor in launch.writes:
-                    self.values.mark(tensor, BLANK)
+        with _torch.without_torch_function():
+            for tensor in launch.writes:
+                self.values.mark(tensor, BLANK)
 
     def _copy_to_host(self, source: torch.Tensor, target: torch.Tensor) -> None:
         values = self.values
@@ -90,11 +147,6 @@ class Evaluator:
 
     def _settle_values(self, call: Call, results: Any) -> None:
         operator, values = call.operator, self.values
-        if self.compute_values:
-            if not cpu_kernels.exists(operator):
-                raise self.findings.refuse(operator.name, "it has no CPU kernel to compute it with")
-            cpu_kernels.compute(call, results)
-            return
         written = call.targets + tensors_in(results)
         if len(written) == 1 and _is_plainly_unknown(operator, written[0]):  # as most are
             values.mark(written[0], BLANK)
@@ -109,7 +161,7 @@ class Evaluator:
             call, results, real_inputs=not unknowns
         ):
             for tensor in written:
-                self._mark_computed(tensor, invented=bool(unknowns))
+                values.mark(tensor, INVENTED if unknowns else None)
             return
         if written:
             invent(call, results, written, values)
@@ -124,6 +176,7 @@ class Evaluator:
 
     def _try_compute(self, call: Call, results: Any, *, real_inputs: bool = True) -> bool:
         """A CPU kernel may refuse what the GPU's accepts, which only leaves the values unknown."""
+        native.mark_unrepeatable()  # it may draw random numbers, or fail by its values
         try:
             cpu_kernels.compute(call, results)
         except Exception as error:
@@ -135,10 +188,6 @@ class Evaluator:
                 raise self.findings.refuse(call.operator.name, problem) from error
             return False
         return True
-
-    def _mark_computed(self, tensor: torch.Tensor, *, invented: bool) -> None:
-        if not self.compute_values:
-            self.values.mark(tensor, INVENTED if invented else None)
 
 
 def _is_plainly_unknown(operator: Operator, result: torch.Tensor) -> bool:

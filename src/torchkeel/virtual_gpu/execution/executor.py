@@ -1,29 +1,34 @@
-"""Runs one operator on the virtual GPU: allocates its results, and emits its event."""
+"""Runs an operator call that the memo doesn't know: allocates its results, and emits its event."""
 
 from typing import Any
 
 import torch
 
+from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu import _torch, cpu_kernels
 from torchkeel.virtual_gpu.bridge.native import bridge
-from torchkeel.virtual_gpu.events import Copy, EventStream, HostWait, OperatorCall
+from torchkeel.virtual_gpu.events import (
+    Copy,
+    Event,
+    EventStream,
+    HostWait,
+    KernelLaunch,
+    OperatorCall,
+)
 from torchkeel.virtual_gpu.execution import shapes, upper_bounds
+from torchkeel.virtual_gpu.execution.evaluator import Evaluator
 from torchkeel.virtual_gpu.execution.shapes import Layout, NoShapeRule, Shapes
 from torchkeel.virtual_gpu.operators import Call
-from torchkeel.virtual_gpu.state.findings import Findings
-from torchkeel.virtual_gpu.state.values import Values, host_view
+from torchkeel.virtual_gpu.state.activity import Activity
+from torchkeel.virtual_gpu.state.values import host_view
 from torchkeel.virtual_gpu.tensors import map_tensors, tensors_in
 
 
 class Executor:
-    def __init__(
-        self, values: Values, events: EventStream, findings: Findings, *, compute_values: bool
-    ) -> None:
-        self.values = values
-        self.events = events
-        self.findings = findings
-        self.compute_values = compute_values
-        self._shapes = Shapes(findings, self._inputs_are_known)
+    def __init__(self, evaluator: Evaluator, events: EventStream) -> None:
+        self.evaluator, self.events = evaluator, events
+        self.values, self.findings = evaluator.values, evaluator.findings
+        self._shapes = Shapes(self.findings, evaluator.knows_inputs)
 
     def run(self, call: Call, outputs_are_shaped: bool = False) -> Any:
         operator, guessed_sizes = call.operator, self.findings.guessed_sizes
@@ -60,7 +65,7 @@ class Executor:
         try:
             layouts = self._shapes.predict(call)
         except NoShapeRule as problem:
-            if self._inputs_are_known(call) and cpu_kernels.exists(call.operator):
+            if self.evaluator.knows_inputs(call) and cpu_kernels.exists(call.operator):
                 return self._adopt(call, cpu_kernels.compute_unshaped(call), device)
             raise self.findings.refuse(call.operator.name, str(problem)) from None
         results = _place(call, layouts, device)
@@ -76,19 +81,14 @@ class Executor:
         read = {_torch.storage_address(tensor) for tensor in call.inputs}
         if upper_bounds.was_sized_by_guess(call, self.values):  # through the mask's nonzero
             read.add(guessed_sizes.latest)
+            native.mark_unrepeatable()
         made = {_torch.storage_address(t): t.shape for t in tensors_in([call.targets, results])}
         guessed_sizes.follow(read, [(address, made[address]) for address in made.keys() - read])
-
-    def _inputs_are_known(self, call: Call) -> bool:
-        values = self.values
-        return self.compute_values or (
-            not any(map(values.state, call.inputs)) and values.within_budget(call.inputs, [])
-        )
 
     def _run_data_dependent(self, call: Call, device: int) -> Any:
         if call.arguments.get("output_size") is None:  # the host has to learn the size
             self.events.emit(HostWait(device, "stream"))
-        if self._inputs_are_known(call):
+        if self.evaluator.knows_inputs(call):
             return self._adopt(call, cpu_kernels.compute_unshaped(call), device)
         guessed = upper_bounds.guess(call, self.values, self.findings)
         results = self._adopt(call, guessed, device)
@@ -108,9 +108,15 @@ class Executor:
         for output, source in zip(outputs, tensors_in(computed), strict=True):
             if not source.is_meta:
                 host_view(output).copy_(source)
-                if not self.compute_values:
-                    self.values.mark(output, None)
+                self.evaluator.note_computed(output)
         return results
+
+
+def count_activity(event: Event) -> None:
+    if isinstance(event, Copy):
+        native.count(Activity(bytes_to_host=0 if event.target.is_cuda else event.target.nbytes))
+    elif isinstance(event, OperatorCall | KernelLaunch):
+        native.count(Activity(kernels=1, backward_kernels=int(_torch.is_in_backward())))
 
 
 def _place(call: Call, layouts: Any, device: int) -> Any:

@@ -6,6 +6,7 @@ import re
 import torch
 
 from torchkeel import ops
+from torchkeel.gpu_core import native
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.ops.rules.common import TORCH_RELEASE
 from torchkeel.virtual_gpu.bridge.native import bridge
@@ -52,10 +53,11 @@ class Scratch:
 
         def choose_size(size: int | None) -> None:
             self._chosen_size = size
+            native.forget_memo()
 
         return {
             "_cuda_getCurrentBlasHandle": handle,
-            "_cuda_clearCublasWorkspaces": lambda: self._memory.cublas_workspaces.clear(),
+            "_cuda_clearCublasWorkspaces": lambda: self._memory.free_cublas_workspaces(),
             "_cuda_getCublasWorkspaceSize": self._workspace_size,
             "_cuda_setCublasWorkspaceSize": choose_size,
             "_cuda_resetCublasWorkspaceSize": lambda: choose_size(None),

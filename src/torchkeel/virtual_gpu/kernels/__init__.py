@@ -6,14 +6,19 @@ from typing import Any
 
 import torch
 
-from torchkeel.gpu_allocator.out_of_memory import OutOfMemory
+from torchkeel.gpu_core import native
+from torchkeel.ops.parts import change_observers
 from torchkeel.ops.rules.common import NEWEST_KNOWN_RELEASE, TORCH_RELEASE
 from torchkeel.timing.card import Card, missing_rates
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.clock.clock import Clock
-from torchkeel.virtual_gpu.execution.evaluator import Evaluator
-from torchkeel.virtual_gpu.execution.executor import Executor
+from torchkeel.virtual_gpu.execution.evaluator import (
+    ComputingEvaluator,
+    Evaluator,
+    PlanningEvaluator,
+)
+from torchkeel.virtual_gpu.execution.executor import Executor, count_activity
 from torchkeel.virtual_gpu.execution.scratch import Scratch
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.kernels import (
@@ -33,18 +38,18 @@ from torchkeel.virtual_gpu.state.values import Values
 
 # PyTorch would copy a lazily conjugated tensor before handing it to these operators of the bridge.
 _SEE_RAW_TENSORS = ("host_view", "borrow", "is_invented", "mark_invented")
+# The other routes lead to C++ that makes a view, or calls other operators.
+_MEMOISED = ("python", "structured", "foreach")
 
 
 def install(gpu: VirtualGpu) -> None:
-    values = gpu.values = Values(gpu.memory)
+    values = gpu.values = Values()
     scratch = Scratch(gpu.profile, gpu.memory)
-    evaluator = Evaluator(values, gpu.findings, compute_values=gpu.compute_values)
-    gpu.events.on_issue.append(scratch.on_issue)
-    gpu.events.on_run.append(evaluator.on_run)
-    if not gpu.compute_values and not missing_rates(gpu.profile):
-        gpu.clock = Clock(Card(gpu.profile), gpu.events, gpu.device_count)
-        gpu.memory.clock = gpu.clock.microseconds
-    executor = Executor(values, gpu.events, gpu.findings, compute_values=gpu.compute_values)
+    strategy: type[Evaluator] = ComputingEvaluator if gpu.compute_values else PlanningEvaluator
+    evaluator = strategy(values, gpu.findings)
+    gpu.events.add_stage(on_issue=scratch.on_issue, on_run=evaluator.on_run)
+    gpu.events.add_stage(on_issue=None, on_run=count_activity)
+    executor = Executor(evaluator, gpu.events)
     handwritten = {
         **transfers.kernels(executor, gpu.memory),
         **composed.kernels(executor),
@@ -55,9 +60,8 @@ def install(gpu: VirtualGpu) -> None:
     bridge.register_storage_kernels()
     bridge.route_attention_choice()
     aten = library_for("aten")
-    for name, route in routes.choose().items():
-        if name in handwritten:
-            continue
+    routed = {name: route for name, route in routes.choose().items() if name not in handwritten}
+    for name, route in routed.items():
         if route == "python":
             aten.impl(name, guarded(_generic(name, executor)), "CUDA", allow_override=True)
         elif route == "foreach":
@@ -69,12 +73,16 @@ def install(gpu: VirtualGpu) -> None:
     recurrent.install(aten)
     layouts.install(aten, gpu.findings)
     own = library_for("torchkeel_virtual")
-    own.impl("allocate", functools.partial(_allocate, gpu), "CUDA")
+    own.impl("clear_obstacle", gpu.memory.clear_obstacle, "CUDA")
+    own.impl("deliver_orderings", guarded(gpu.events.flush), "CUDA")
     own.impl("elapsed_time", functools.partial(_elapsed_time, gpu), "CUDA")
     for name, key in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
         own.impl(name, torch.library.fallthrough_kernel, key)
     if not gpu.compute_values:
+        if not missing_rates(gpu.profile):
+            gpu.clock = Clock(Card(gpu.profile), gpu.events, gpu.device_count)
         host.install(own, values, gpu.findings)
+        _memoise(["aten::copy_", *(name for name, route in routed.items() if route in _MEMOISED)])
     custom.install(executor)
     _torch.set_bindings({**scratch.bindings(), **attention_choice.bindings()})
     if TORCH_RELEASE > NEWEST_KNOWN_RELEASE:
@@ -97,12 +105,11 @@ def _generic(name: str, executor: Executor) -> Kernel:
     return kernel
 
 
-def _allocate(gpu: VirtualGpu, size: int, device: int, stream: int) -> int:
-    try:
-        return gpu.memory.allocate(size, device, stream)
-    except OutOfMemory as error:
-        message = str(error)
-    raise torch.OutOfMemoryError(message)
+def _memoise(names: list[str]) -> None:
+    for name in names:
+        packet, _, overload = name.partition(".")
+        bridge.memoise(packet.encode(), overload.encode())
+    change_observers.append(native.forget_memo)
 
 
 def _elapsed_time(gpu: VirtualGpu, start: int, end: int, wall_milliseconds: float) -> float:

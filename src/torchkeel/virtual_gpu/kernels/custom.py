@@ -53,6 +53,6 @@ def _runs_as_written(name: str, executor: Executor) -> bool:
         return True
     if _torch.is_triton_op(name):  # its Triton kernels are followed as launches
         return True
-    if not executor.compute_values or _torch.has_kernel(name, "CPU"):
+    if not executor.evaluator.computes_everything or _torch.has_kernel(name, "CPU"):
         return False
     return _torch.has_python_kernel(name, "CUDA" if has_own else "CompositeExplicitAutograd")

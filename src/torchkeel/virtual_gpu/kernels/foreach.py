@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torchkeel.gpu_core import native
 from torchkeel.ops.rules.common import is_dense
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.events import EventStream, OperatorCall
@@ -17,6 +18,7 @@ def kernel(name: str, events: EventStream) -> Kernel:
         call = Call(operator, args, kwargs)
         lists = [call[argument] for argument in operator.tensor_lists]
         if not _takes_fast_route(call, lists):
+            native.mark_unrepeatable()  # the memo takes each of the loop's calls by itself
             return _torch.call_kernel(operator.op, "CompositeExplicitAutograd", args, kwargs)
         results = None
         if operator.traits.foreach == "reduce":

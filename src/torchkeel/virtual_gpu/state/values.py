@@ -9,15 +9,16 @@ A storage is in one of three states:
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import torch
 
 from torchkeel.base import guard
+from torchkeel.gpu_core import native
 from torchkeel.ops.rules.common import is_dense
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
-from torchkeel.virtual_gpu.state.memory import Memory
 
 SMALL_BYTES = 1 << 20
 INDEX_BYTES = 64 << 20  # for one mask or one tensor of indices
@@ -59,17 +60,18 @@ def leave_unwritten(tensor: torch.Tensor) -> None:
 
 
 class Values:
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
-        self._unknown: dict[int, Unknown] = {}  # by the address of the block
-        self._resident: dict[int, int] = {}  # the large blocks that take RAM, and their sizes
+    """The core keeps each block's state as a number, and forgets it when the block is freed."""
+
+    def __init__(self) -> None:
         self.reached_host = False
-        memory.free_observers.append(self._forget)
+        self._states: dict[int, Unknown | None] = {0: None}
+        self._numbers: dict[object, int] = {}
+        self._new_numbers = itertools.count(1)
 
     def state(self, tensor: torch.Tensor) -> Unknown | None:
         """None if the tensor's values are known."""
         if tensor.is_cuda:
-            unknown = self._unknown.get(_torch.storage_address(tensor))
+            unknown = self._states[native.value_state(_torch.storage_address(tensor))]
             return unknown if unknown and tensor.numel() else None
         if self.reached_host and torch.ops.torchkeel_virtual.is_invented.default(tensor):
             # Host arithmetic may have taken them to NaN, and weights were never written at all.
@@ -113,7 +115,9 @@ class Values:
             if tensor.nbytes > (INDEX_BYTES if tensor.dtype in _INDEX_DTYPES else SMALL_BYTES):
                 return False
         added = sum(tensor.nbytes for tensor in written if tensor.nbytes > SMALL_BYTES)
-        return not added or added + sum(self._resident.values()) <= ALL_INDEX_BYTES
+        if added:
+            native.mark_unrepeatable()  # the answer depends on what else is alive
+        return not added or added + native.resident_bytes() <= ALL_INDEX_BYTES
 
     def mark(self, tensor: torch.Tensor, state: Unknown | None) -> None:
         """Note what was written to `tensor`. A storage is as unknown as its least known part."""
@@ -127,22 +131,22 @@ class Values:
         if not size:
             return
         if state is not None and not state.has_bytes:
-            self._unknown[address] = state
+            native.set_value_state(address, self._number(state))
             return
         # A CUDA graph writes to blocks that the allocator counts as free.
-        owner = self._memory.blocks.get(address)
-        whole = owner[1].requested if owner else tensor.untyped_storage().nbytes()
-        if owner and size > SMALL_BYTES:
-            self._resident[address] = whole
-        if size >= whole:
-            self._unknown.pop(address, None)
-        if state is not None:
-            self._unknown.setdefault(address, state)
+        _, requested, _ = native.block_at(address)
+        whole = requested or tensor.untyped_storage().nbytes()
+        if requested and size > SMALL_BYTES:
+            native.set_resident(address, whole)
+        if size >= whole or not native.value_state(address):
+            native.set_value_state(address, 0 if state is None else self._number(state))
 
-    def _forget(self, address: int) -> None:
-        self._unknown.pop(address, None)
-        if address in self._resident:
-            bridge.discard(address, self._resident.pop(address))
+    def _number(self, state: Unknown) -> int:
+        key = state.has_bytes, repr(state.stand_in)  # tells 1 from True, and matches NaN with NaN
+        if key not in self._numbers:
+            number = next(self._new_numbers)
+            self._states[number], self._numbers[key] = state, number
+        return self._numbers[key]
 
 
 def _representable(number: complex, dtype: torch.dtype) -> complex:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchkeel.virtual_gpu import _torch, events
+from torchkeel.virtual_gpu import VirtualGpu
 
 
 class Counts(NamedTuple):
@@ -15,18 +15,9 @@ class Counts(NamedTuple):
 
 
 class Activity:
-    def __init__(self, stream: events.EventStream) -> None:
-        self._kernels = self._backward_kernels = self._bytes_to_host = 0
-        stream.on_run.append(self._count)
+    def __init__(self, gpu: VirtualGpu) -> None:
+        self._gpu = gpu
 
     @property
     def counts(self) -> Counts:
-        return Counts(self._kernels, self._backward_kernels, self._bytes_to_host)
-
-    def _count(self, event: events.Event) -> None:
-        kind = type(event)
-        if kind is events.OperatorCall or kind is events.KernelLaunch:
-            self._kernels += 1
-            self._backward_kernels += _torch.is_in_backward()
-        elif isinstance(event, events.Copy) and not event.target.is_cuda:
-            self._bytes_to_host += event.target.nbytes
+        return Counts(*self._gpu.activity)

@@ -40,7 +40,7 @@ class Course:
         stop: Callable[[StopReason], object],
     ) -> None:
         self.gpu, self.coverage = gpu, Coverage(seconds)
-        self.activity, self.gathering = Activity(gpu.events), Gathering(gpu)
+        self.activity, self.gathering = Activity(gpu), Gathering(gpu)
         self._steps, self._first_steps, self._stop = steps, first_steps, stop
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._unread: weakref.WeakKeyDictionary[Any, Frame] = weakref.WeakKeyDictionary()

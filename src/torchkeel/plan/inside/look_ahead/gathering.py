@@ -4,10 +4,13 @@ A tensor that has grown with each batch gets a padding: a second allocation, whi
 the rest. The padding lives as long as the tensor, and what is computed from it gets one too.
 """
 
+import contextlib
 from collections import Counter
 
 import torch
 
+from torchkeel.gpu_allocator.snapshots import ALLOCATED
+from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu import VirtualGpu, _torch, events
 from torchkeel.virtual_gpu.tensors import tensors_in
 
@@ -21,32 +24,48 @@ class Gathering:
         self.bytes_to_host = 0  # the paddings' share of what was copied there
         self._gpu = gpu
         self._paddings: dict[int, torch.Tensor] = {}  # by the address of the tensor's block
-        gpu.memory.free_observers.append(lambda address: self._paddings.pop(address, None))
-        gpu.events.on_issue.append(self._pad_results)
+        self._padded: dict[int, object] = {}  # what tells each of those blocks from a successor
+        self._watch = contextlib.ExitStack()
 
     def held(self) -> Counter[Site]:
         """The bytes that each stack has allocated and not yet freed."""
         held: Counter[Site] = Counter()
-        with self._gpu.memory.settled():
-            for _, block in self._gpu.memory.blocks.values():
-                held[id(block.frames)] += block.requested
+        for site, _, _, requested in self._live_blocks():
+            held[site] += requested
         return held
 
-    def extend(self, growth: Counter[Site], batches: int) -> None:
-        """Pad the newest tensor of each stack by its growth over that many more batches."""
+    def _live_blocks(self) -> list[tuple[Site, int, int, int]]:
         with self._gpu.memory.settled():
-            blocks = self._gpu.memory.blocks.values()
-            newest = {id(block.frames): (block.address, on.device) for on, block in blocks}
+            return [
+                (site, address, allocator.device, requested)
+                for allocator in self._gpu.memory.allocators
+                for *_, blocks in allocator.native.segments()
+                for address, _, requested, state, site in blocks
+                if state == ALLOCATED
+            ]
+
+    def extend(self, growth: Counter[Site], batches: int) -> None:
+        """Pad a tensor of each stack by its growth over that many more batches."""
+        newest = {site: (address, device) for site, address, device, _ in self._live_blocks()}
         for site in growth.keys() & newest.keys():
             self._pad(*newest[site], growth[site] * batches)
 
     def _pad(self, address: int, device: int, size: int) -> None:
         if size >= _MIN_PADDING_BYTES and address not in self._paddings:
+            if not self._paddings:
+                self._watch.enter_context(self._gpu.events.watching(self._pad_results))
+            self._padded[address] = native.block_at(address)
             with _torch.without_dispatch_modes():
                 where = torch.device("cuda", device)
                 self._paddings[address] = torch.empty(size, dtype=torch.uint8, device=where)
 
     def _pad_results(self, event: events.Event) -> None:
+        with self._gpu.memory.settled():
+            for address in list(self._paddings):
+                if native.block_at(address) != self._padded[address]:
+                    del self._paddings[address]
+        if not self._paddings:
+            self._watch.close()
         if not (self._paddings and isinstance(event, events.OperatorCall)):
             return
         call = event.call
@@ -67,6 +86,6 @@ class Gathering:
         """A small slice, such as one batch of all the embeddings, is the same in the real run."""
         address = _torch.storage_address(tensor) if tensor.is_cuda else 0
         padding = self._paddings.get(address)
-        if padding is None or 2 * tensor.nbytes < self._gpu.memory.blocks[address][1].requested:
+        if padding is None or 2 * tensor.nbytes < self._gpu.memory.requested(address):
             return 0
         return padding.nbytes
