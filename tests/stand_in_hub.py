@@ -40,6 +40,7 @@ class Hub(contextlib.ExitStack):
     def __init__(self, root):
         super().__init__()
         self.root, self.requests = root, []
+        self.troubles = []  # for the next requests for weights: (method, a status or "cut")
         self.storage = self.enter_context(serving(type("Storage", (_Storage,), {"hub": self})))
         self.url = self.enter_context(serving(type("Api", (_Api,), {"hub": self})))
 
@@ -80,6 +81,13 @@ class _Storage(http.server.BaseHTTPRequestHandler):
 
     def reply(self, status, body=b"", headers=None):
         length, body = len(body), b"" if self.command == "HEAD" else body
+        troubles = self.hub.troubles if self.path.endswith(".safetensors") else []
+        if troubles and troubles[0][0] == self.command and (body or self.command == "HEAD"):
+            _, trouble = troubles.pop(0)
+            if trouble == "cut":
+                body, self.close_connection = body[:2], True
+            else:
+                status, length, body, headers = trouble, 0, b"", {}
         token = self.headers.get("Authorization")
         server = type(self).__name__
         self.hub.requests.append(Request(server, self.command, self.path, token, len(body)))

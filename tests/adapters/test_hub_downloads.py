@@ -96,6 +96,21 @@ def test_every_way_to_download_skips_the_large_tensors(tmp_path, hub):
     assert sorted(os.listdir(tmp_path)) == ["hf", "own-cache", "program.py"]
 
 
+def test_a_busy_hub_is_asked_again_and_never_for_the_whole_file(tmp_path, hub):
+    write_weights(hub.root / "me/one/model.safetensors")
+    hub.troubles += [("HEAD", 429), ("HEAD", 503), ("GET", 429), ("GET", "cut")]
+    source = (
+        READ
+        + """
+        check(hub.hf_hub_download("me/one", "model.safetensors"))
+        """
+    )
+    result = plan(tmp_path, source, env=hub.environment(tmp_path / "home"))
+    assert result.json["ended"]["exit_status"] == 0, result.stderr
+    assert not hub.troubles
+    assert hub.sent() < MiB
+
+
 def test_the_cache_only_gains_whole_files_and_allowed_paths_no_hollow_ones(tmp_path, hub):
     write_weights(hub.root / "me/model/model.safetensors")
     (hub.root / "me/model/config.json").write_text("{}")

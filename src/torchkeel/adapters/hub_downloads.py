@@ -10,7 +10,9 @@ import contextlib
 import functools
 import os
 import sys
+import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,14 @@ _ANNOUNCED_FROM_BYTES = 64 << 20
 _WEIGHTS = ".safetensors"
 # The client's requests that only read, whatever their query.
 _DOWNLOADS = r"(?is)(GET |HEAD |POST [^ ]*/paths-info/).*\r\nuser-agent: [^\r]*hf_hub/"
+_RETRIES = 5  # as the hub's client makes, a second apart, when a download breaks off
+
+# The file that the hub's client is handling in this thread, if it is one that we would skip.
+_left_to_client: ContextVar["_File | None"] = ContextVar("left_to_client", default=None)
+
+
+class _HubAnswers(Exception):
+    """The client is about to download all of a file that the hub had failed to describe to us."""
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -57,17 +67,13 @@ class _Hub:
         if not (is_model and filename.endswith(_WEIGHTS)) or options.get("dry_run"):
             return original(repo_id, filename, **options)
         file = _File(repo_id, filename, options)
-        hollow = None if file.leaves_its_folder else self._find_hollow(file)
-        if hollow is None:
+        retries = 0
+        while not (hollow := None if file.leaves_its_folder else self._find_hollow(file)):
             try:
-                return original(repo_id, filename, **options)
-            except _client().LocalEntryNotFoundError:
-                self._gpu.findings.note(
-                    "hub_offline",
-                    f"{file.name} of {repo_id} is not in the cache, and the hub is out of reach. "
-                    "Plan again online: only its header and small tensors will be downloaded.",
-                )
-                raise
+                return self._leave_to_client(file, lambda: original(repo_id, filename, **options))
+            except _HubAnswers as answer:
+                if (retries := retries + 1) > _RETRIES:
+                    raise file.failure or answer from None
         self._note_skipped(hollow)
         guard.withhold(hollow)
         guard.withhold(file.cache / _folder_name(repo_id) / "refs")
@@ -77,6 +83,21 @@ class _Hub:
             file.local.unlink(missing_ok=True)  # as a download would; the original is protected
             _link(file.local, hollow)
         return str(file.local)
+
+    def _leave_to_client(self, file: "_File", download: Callable[[], Any]) -> Any:
+        """It knows when to wait for the hub, when to use the cache, and what to raise."""
+        token = _left_to_client.set(file)
+        try:
+            return download()
+        except _client().LocalEntryNotFoundError:
+            self._gpu.findings.note(
+                "hub_offline",
+                f"{file.name} of {file.repo_id} is not in the cache, and the hub is out of reach. "
+                "Plan again online: only its header and small tensors will be downloaded.",
+            )
+            raise
+        finally:
+            _left_to_client.reset(token)
 
     def download_snapshot(self, original: Callable[..., Any], repo_id: str, **options: Any) -> Any:
         """Returns a folder in which the hollow files lie beside links to the user's real ones."""
@@ -107,6 +128,8 @@ class _Hub:
 
     def download_whole(self, original: Callable[..., Any], *args: Any, **options: Any) -> None:
         name, size = options.get("filename", ""), options.get("expected_size") or 0
+        if (file := _left_to_client.get()) and file.failure and size > _WHOLE_UP_TO_BYTES:
+            raise _HubAnswers
         if size >= _ANNOUNCED_FROM_BYTES:
             reason = (
                 "it could not be read with range requests as a model's weights"
@@ -159,6 +182,7 @@ class _File:
     def __init__(self, repo_id: str, filename: str, options: dict[str, Any]) -> None:
         client, option = _client(), options.get
         self.repo_id, self._options = repo_id, options
+        self.failure: Exception | None = None  # of the latest `describe`
         self.name = "/".join(filter(None, (option("subfolder"), filename)))
         self.leaves_its_folder = self.name.startswith("/") or ".." in self.name.split("/")
         self.revision: str = getattr(option("revision"), "resolved", option("revision")) or "main"
@@ -181,8 +205,10 @@ class _File:
         client, token = _client(), self._options.get("token")
         try:
             remote = client.get_hf_file_metadata(self.url, token=token, headers=self.headers)
-        except Exception:  # the hub's client will meet it again, and knows what to do
+        except Exception as error:
+            self.failure = error
             return None
+        self.failure = None
         has_commit = client.REGEX_COMMIT_HASH.match(remote.commit_hash or "")
         return remote if has_commit and remote.etag and remote.size else None
 
@@ -231,35 +257,34 @@ def _fetch_hollow(path: Path, size: int, url: str, headers: dict[str, str]) -> b
         utils, "http_stream_backoff", functools.partial(utils.http_backoff, stream=True)
     )
 
-    def request(start: int, end: int) -> Any:
+    def request(start: int, end: int, retries: int = _RETRIES) -> tuple[Any, bytes]:
+        """`stream` waits out a busy hub, but not a body that breaks off."""
         wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        return stream(
-            "GET", url, headers=headers | wanted, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-        )
-
-    def read(response: Any, count: int) -> bytes:
-        utils.hf_raise_for_status(response)
-        if response.status_code != 206:
-            raise ValueError("the server ignores ranges")
-        content: bytes = response.read() if hasattr(response, "read") else response.content
-        if len(content) != count:
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with stream("GET", url, headers=headers | wanted, timeout=timeout) as response:
+            utils.hf_raise_for_status(response)
+            if response.status_code != 206:
+                raise ValueError("the server ignores ranges")
+            try:
+                content = response.read() if hasattr(response, "read") else response.content
+            except Exception:  # each HTTP client has its own
+                if not retries:
+                    raise
+                time.sleep(1)
+                return request(start, end, retries - 1)
+        if len(content) != end - start:
             raise ValueError("the server sent another range")
-        return content
-
-    def fetch(start: int, end: int) -> bytes:
-        with request(start, end) as response:
-            return read(response, end - start)
+        return response, content
 
     try:
-        with request(0, FIRST_BYTES) as response:
-            first = read(response, FIRST_BYTES)
+        response, first = request(0, FIRST_BYTES)
         # The rest goes straight to where the hub redirected us. Both HTTP clients drop the token
         # at a redirect to another host, so we send it again only if they did.
         url, headers = (
             str(response.url),
             {name: value for name, value in headers.items() if name in response.request.headers},
         )
-        write_hollow(path, size, first, fetch)
+        write_hollow(path, size, first, lambda start, end: request(start, end)[1])
     except ValueError:
         return False
     return True
