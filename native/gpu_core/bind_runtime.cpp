@@ -58,6 +58,10 @@ void bind_note(nb::module_& module, const std::string& name) {
 void bind_memory(nb::module_& module) {
   module.def("add_device",
              [](nb::handle each) { runtime().add_device(*keep_forever<Allocator>(each)); });
+  module.def("remove_devices", [] {
+    runtime().allocators.clear();
+    runtime().timeline = nullptr;
+  });
   module.def("settle", [] { runtime().settle(); });
   module.def("allocate", [](Bytes size, int device, Stream stream, Module owner) {
     return runtime().allocate_for(owner, size, device, stream);
@@ -104,12 +108,12 @@ void bind_origins(nb::module_& module) {
 }
 
 void bind_work(nb::module_& module) {
-  module.def("count", [](const std::array<std::uint64_t, 3>& more) {
-    runtime().count({more[0], more[1], more[2]});
+  module.def("count", [](const std::array<std::uint64_t, 4>& more) {
+    runtime().count({more[0], more[1], more[2], more[3]});
   });
   module.def("activity", [] {
     const Activity& a = runtime().activity;
-    return std::array{a.kernels, a.backward_kernels, a.bytes_to_host};
+    return std::array{a.kernels, a.backward_kernels, a.bytes_to_host, a.fingerprint};
   });
   module.def("set_timeline",
              [](nb::handle it) { runtime().timeline = keep_forever<Timeline>(it); });

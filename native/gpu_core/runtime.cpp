@@ -207,6 +207,7 @@ void Runtime::count(const Activity& more) {
   activity.kernels += more.kernels;
   activity.backward_kernels += more.backward_kernels;
   activity.bytes_to_host += more.bytes_to_host;
+  activity.fingerprint += more.fingerprint;
 }
 
 void Runtime::time(uint32_t entry) {

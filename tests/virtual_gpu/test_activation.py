@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from processes import python
+from processes import execute, python
 from torchkeel import virtual_gpu
 from torchkeel.base.errors import UnsupportedError, UsageError
 from torchkeel.snapshots.loading import load
@@ -153,3 +153,20 @@ def test_exit_while_autograd_still_waits_for_the_gil():
         (x * 2).sum().backward()
         sleep_with_the_gil(200_000)
     """)
+
+
+def test_an_unused_gpu_can_become_another_card():
+    program = """
+from torchkeel import virtual_gpu
+from torchkeel.hardware.catalog import find_profile
+gpu = virtual_gpu.activate("l4", compute_values=False, record=True)
+import torch
+torch.cuda.init()
+gpu.reconfigure(card := find_profile("h100"), conf="expandable_segments:True", context_bytes=7)
+assert torch.cuda.mem_get_info() == (card.total_memory - 7, card.total_memory)
+x = torch.ones(8, 1 << 30, device="cuda")  # 32 GiB, which an L4 doesn't have
+assert gpu.snapshot()["segments"][0]["is_expandable"]
+assert 0.009 < gpu.clock.seconds < 0.02  # at about 3 TB/s
+gpu.reconfigure(card)
+"""
+    assert "can't become another card" in execute(sys.executable, "-c", program).stderr

@@ -145,27 +145,27 @@ class EventStream:
     """
 
     def __init__(self) -> None:
-        self._on_issue: list[Subscriber] = []
-        self._on_run: list[Subscriber] = []
+        self._stages: dict[object, tuple[Subscriber | None, Subscriber | None]] = {}
         self._captures: list[Capture] = []
         self._ordering = (ctypes.c_int64 * 3)()
         self._flushing = threading.RLock()
 
-    def add_stage(self, on_issue: Subscriber | None, on_run: Subscriber | None) -> None:
-        """Add a part of the card. For an operator, it may leave effects only in the core."""
-        self._on_issue += [on_issue] if on_issue else []
-        self._on_run += [on_run] if on_run else []
+    def set_stage(
+        self, name: object, on_issue: Subscriber | None = None, on_run: Subscriber | None = None
+    ) -> None:
+        """Add, replace or drop a part of the card. It may leave effects only in the core."""
+        stages = {**self._stages, name: (on_issue, on_run)}  # a copy: events may be under way
+        self._stages = {name: stage for name, stage in stages.items() if any(stage)}
 
     @contextlib.contextmanager
     def watching(self, observer: Subscriber, *, as_run: bool = False) -> Iterator[None]:
         """Show `observer` every event, as it is issued or run. Operators are slow meanwhile."""
-        subscribers = self._on_run if as_run else self._on_issue
         native.pause_memo()
-        subscribers.append(observer)
+        self.set_stage(name := object(), *((None, observer) if as_run else (observer, None)))
         try:
             yield
         finally:
-            subscribers.remove(observer)
+            self.set_stage(name)
             native.resume_memo()
 
     def begin_capture(self, capture: Capture) -> None:
@@ -200,8 +200,9 @@ class EventStream:
                     self._issue(HostWait(device, _HOST_WAITS[kind], marker, stream=stream))
 
     def run(self, event: Event) -> None:
-        for subscriber in self._on_run:
-            subscriber(event)
+        for _, on_run in self._stages.values():
+            if on_run:
+                on_run(event)
         if isinstance(event, GraphReplay):
             for captured in event.events:
                 self.run(captured)
@@ -209,7 +210,8 @@ class EventStream:
     def _issue(self, event: Event) -> None:
         if not (isinstance(event, OperatorCall) and event.call.operator.has_pure_rules):
             native.mark_unrepeatable()
-        for subscriber in self._on_issue:
-            subscriber(event)
+        for on_issue, _ in self._stages.values():
+            if on_issue:
+                on_issue(event)
         if not (self._captures and any(capture(event) for capture in self._captures)):
             self.run(event)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torchkeel.base.errors import UsageError
+from torchkeel.gpu_allocator.settings import Settings
 from torchkeel.gpu_core import native
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.snapshots.model import Frame
 from torchkeel.snapshots.statistics import flatten
+from torchkeel.timing.card import Card, missing_rates
 from torchkeel.virtual_gpu.events import EventStream
 from torchkeel.virtual_gpu.state.activity import Activity
 from torchkeel.virtual_gpu.state.findings import Findings, Guess, Overflow, Unsupported
@@ -33,7 +36,34 @@ class VirtualGpu:
         self.findings = findings
         self.events = EventStream()
         self.values: Values | None = None  # set once torch is imported
-        self.clock: Clock | None = None  # likewise, in a plan whose card has rates
+        self.clock: Clock | None = None
+
+    def reconfigure(
+        self,
+        profile: DeviceProfile,
+        *,
+        conf: str | None = None,
+        context_bytes: int = 0,
+        keep_going: bool = False,
+    ) -> None:
+        """Become another card, as `activate` would make it. Nothing may have been allocated yet."""
+        if any(map(self.peak_reserved, range(self.device_count))):
+            raise UsageError("a virtual GPU that has been used can't become another card")
+        self.profile = profile
+        settings = None if conf is None else Settings.parse(conf)
+        self.memory.configure(profile, settings, context_bytes, keep_going)
+        native.forget_memo()
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        """Only a plan has one, once torch is imported, and if its card has rates."""
+        self.clock, profile = None, self.memory.profile
+        self.events.set_stage("clock")
+        if self.values and not self.compute_values and not missing_rates(profile):
+            from torchkeel.virtual_gpu.clock.clock import Clock
+
+            self.clock = Clock(Card(profile), self.events, self.device_count)
+            self.events.set_stage("clock", self.clock.on_issue, self.clock.on_run)
 
     @property
     def activity(self) -> Activity:

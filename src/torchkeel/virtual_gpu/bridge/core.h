@@ -16,7 +16,7 @@ struct Autograd {
 
 // The fields of `Activity`, in state/activity.py.
 struct Activity {
-  uint64_t kernels, backward_kernels, bytes_to_host;
+  uint64_t kernels, backward_kernels, bytes_to_host, fingerprint;
 };
 
 // One thing that an operator call did to the card.

@@ -31,8 +31,7 @@ class Clock:
         # Asynchronous all-reduces: by storage, the first and last address of each.
         self._reducing: dict[int, dict[int, int]] = {}
         native.set_timeline(self._timeline.native)
-        native.keep_timed(MAX_ENTRIES)
-        stream.add_stage(on_issue=self._describe, on_run=self._run)
+        self.forget()
 
     def seconds_between(self, first_marker: int, second_marker: int) -> float:
         self._events.flush()
@@ -84,8 +83,8 @@ class Clock:
     def _entries(self, first: int) -> list[Entry]:
         return list(map(self._timeline.entries.__getitem__, native.timed(first)))
 
-    def _describe(self, event: events.Event) -> None:
-        """When it is issued, since a graph replays it under the settings of that moment."""
+    def on_issue(self, event: events.Event) -> None:
+        """Describe its work now, since a graph replays it under the settings of that moment."""
         if isinstance(event, events.OperatorCall):
             event.task = tasks.of_operator(event)
         elif isinstance(event, events.KernelLaunch):
@@ -95,7 +94,7 @@ class Clock:
         elif isinstance(event, events.GraphReplay):
             event.task = Task(event.device, event.stream, "cudaGraphLaunch", (), "graph")
 
-    def _run(self, event: events.Event) -> None:
+    def on_run(self, event: events.Event) -> None:
         task = event.task
         if task is None:
             self._time(_order_of(event))

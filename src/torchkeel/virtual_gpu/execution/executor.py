@@ -8,11 +8,12 @@ from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu import _torch, cpu_kernels
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.events import (
+    Collective,
     Copy,
     Event,
     EventStream,
     HostWait,
-    KernelLaunch,
+    Launch,
     OperatorCall,
 )
 from torchkeel.virtual_gpu.execution import shapes, upper_bounds
@@ -113,10 +114,16 @@ class Executor:
 
 
 def count_activity(event: Event) -> None:
-    if isinstance(event, Copy):
-        native.count(Activity(bytes_to_host=0 if event.target.is_cuda else event.target.nbytes))
-    elif isinstance(event, OperatorCall | KernelLaunch):
-        native.count(Activity(kernels=1, backward_kernels=int(_torch.is_in_backward())))
+    if isinstance(event, OperatorCall):
+        name, tensors = event.call.operator.name, (*event.call.inputs, *event.call.targets)
+    elif isinstance(event, Launch):
+        name, tensors = event.name, (*event.reads, *event.writes)
+    else:
+        return
+    kernels = int(not isinstance(event, Copy | Collective))
+    to_host = event.target.nbytes if isinstance(event, Copy) and not event.target.is_cuda else 0
+    fingerprint = hash((name, *[(each.dtype, each.shape) for each in tensors])) % 2**64
+    native.count(Activity(kernels, kernels * _torch.is_in_backward(), to_host, fingerprint))
 
 
 def _place(call: Call, layouts: Any, device: int) -> Any:

@@ -7,7 +7,6 @@ import torch
 
 from torchkeel import ops
 from torchkeel.gpu_core import native
-from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.ops.rules.common import TORCH_RELEASE
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.events import Event, OperatorCall
@@ -20,8 +19,7 @@ _SMALL_WORKSPACE = (4096 * 2 + 16 * 8) << 10
 
 
 class Scratch:
-    def __init__(self, profile: DeviceProfile, memory: Memory) -> None:
-        self._major, _ = profile.compute_capability or (0, 0)
+    def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._chosen_size: int | None = None
         self._keeps_workspaces = (
@@ -69,4 +67,5 @@ class Scratch:
         chunks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
         if chunks:
             return sum(int(kibibytes) * int(count) for kibibytes, count in chunks) << 10
-        return _LARGE_WORKSPACE if self._major in _LARGE_WORKSPACE_MAJORS else _SMALL_WORKSPACE
+        major, _ = self._memory.profile.compute_capability or (0, 0)
+        return _LARGE_WORKSPACE if major in _LARGE_WORKSPACE_MAJORS else _SMALL_WORKSPACE

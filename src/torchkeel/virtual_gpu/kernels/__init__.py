@@ -9,10 +9,8 @@ import torch
 from torchkeel.gpu_core import native
 from torchkeel.ops.parts import change_observers
 from torchkeel.ops.rules.common import NEWEST_KNOWN_RELEASE, TORCH_RELEASE
-from torchkeel.timing.card import Card, missing_rates
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
-from torchkeel.virtual_gpu.clock.clock import Clock
 from torchkeel.virtual_gpu.execution.evaluator import (
     ComputingEvaluator,
     Evaluator,
@@ -44,11 +42,11 @@ _MEMOISED = ("python", "structured", "foreach")
 
 def install(gpu: VirtualGpu) -> None:
     values = gpu.values = Values()
-    scratch = Scratch(gpu.profile, gpu.memory)
+    scratch = Scratch(gpu.memory)
     strategy: type[Evaluator] = ComputingEvaluator if gpu.compute_values else PlanningEvaluator
     evaluator = strategy(values, gpu.findings)
-    gpu.events.add_stage(on_issue=scratch.on_issue, on_run=evaluator.on_run)
-    gpu.events.add_stage(on_issue=None, on_run=count_activity)
+    gpu.events.set_stage("kernels", on_issue=scratch.on_issue, on_run=evaluator.on_run)
+    gpu.events.set_stage("activity", on_run=count_activity)
     executor = Executor(evaluator, gpu.events)
     handwritten = {
         **transfers.kernels(executor, gpu.memory),
@@ -79,8 +77,7 @@ def install(gpu: VirtualGpu) -> None:
     for name, key in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
         own.impl(name, torch.library.fallthrough_kernel, key)
     if not gpu.compute_values:
-        if not missing_rates(gpu.profile):
-            gpu.clock = Clock(Card(gpu.profile), gpu.events, gpu.device_count)
+        gpu.start_clock()
         host.install(own, values, gpu.findings)
         _memoise(["aten::copy_", *(name for name, route in routed.items() if route in _MEMOISED)])
     custom.install(executor)

@@ -10,6 +10,8 @@ class Activity(NamedTuple):
     """Operator calls and launches, without copies."""
     backward_kernels: int = 0
     bytes_to_host: int = 0
+    fingerprint: int = 0
+    """The sum of a hash of each call's name, dtypes and shapes, modulo 2**64."""
 
     def since(self, earlier: Activity) -> Activity:
-        return Activity(*(now - then for now, then in zip(self, earlier, strict=True)))
+        return Activity(*((now - then) % 2**64 for now, then in zip(self, earlier, strict=True)))

@@ -45,17 +45,15 @@ class Memory:
         record: bool,
         max_entries: int | None,
     ) -> None:
-        self._findings, self._settings, self._keep_going = findings, settings, keep_going
-        self._driver = Driver(profile.total_memory, profile.total_memory - context_bytes)
+        self._findings, self._device_count = findings, device_count
         self._sites = Sites()
         self._site_numbers: dict[Stack, int] = {}
-        self.allocators = self._make_allocators(settings, device_count)
         self.always_records = record
         self._max_entries = max_entries
         self.modules: ModuleTracker | None = None  # set before the first allocation, or never
         self._workspaces: dict[tuple[int, int, int], int] = {}  # by thread, device and stream
         self._earlier_peaks = [(0, 0)] * device_count
-        self._started = False
+        self.configure(profile, settings, context_bytes, keep_going)
         self.first_event_time: float | None = None  # of a recorded allocation, since the epoch
         self._lock = threading.RLock()
         os.register_at_fork(
@@ -64,6 +62,20 @@ class Memory:
             after_in_child=self._lock.release,
         )
 
+    def configure(
+        self,
+        profile: DeviceProfile,
+        settings: Settings | None,
+        context_bytes: int,
+        keep_going: bool,
+    ) -> None:
+        """Make new allocators. The old ones must have allocated nothing."""
+        self.profile, self._settings, self._keep_going = profile, settings, keep_going
+        self._driver = Driver(profile.total_memory, profile.total_memory - context_bytes)
+        self.allocators = self._make_allocators(settings)
+        self._started = False
+        native.remove_devices()
+
     def start(self) -> None:
         """Read the settings as late as PyTorch does, since scripts set them after importing it."""
         with self._lock:
@@ -71,7 +83,7 @@ class Memory:
                 return
             if self._settings is None:
                 settings = Settings.from_environment(os.environ)
-                self.allocators = self._make_allocators(settings, len(self.allocators))
+                self.allocators = self._make_allocators(settings)
             stacks.prepare_reader()
             if self.always_records:
                 self.record(self._max_entries)
@@ -175,12 +187,12 @@ class Memory:
         with self.settled():
             return snapshot(*self.allocators, packed=packed)
 
-    def _make_allocators(self, settings: Settings | None, count: int) -> list[CachingAllocator]:
+    def _make_allocators(self, settings: Settings | None) -> list[CachingAllocator]:
         # By age, because the system's choice of addresses must not change a result.
         by_age = TieBreak.SEGMENT_AGE
         return [
             CachingAllocator(self._driver, settings, device=n, tie_break=by_age, sites=self._sites)
-            for n in range(count)
+            for n in range(self._device_count)
         ]
 
     def _describe_stack(self, number: int) -> None:

@@ -20,4 +20,4 @@ class Activity:
 
     @property
     def counts(self) -> Counts:
-        return Counts(*self._gpu.activity)
+        return Counts(*self._gpu.activity[:3])
