@@ -43,6 +43,7 @@ def test_the_model_is_planned_from_its_config_and_the_plan_says_so(tmp_path):
         "damaged": "SafetensorError",
     }
     assert "plain holds no weights, so the model was planned from its config.json" in result.text
+    assert "float32 was assumed" in result.notes["no_dtype"]
 
 
 @needs("bitsandbytes")

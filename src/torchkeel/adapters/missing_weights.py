@@ -42,7 +42,10 @@ def install(gpu: VirtualGpu) -> None:
 
         call = inspect.signature(original).bind(*args, **kwargs)
         if _has_nothing_to_load(call):
-            call.arguments["state_dict"] = {"": torch.empty(0)}  # for a config without a dtype
+            call.arguments["state_dict"] = {"": torch.empty(0)}
+            if call.arguments.get("dtype") == "auto" and not call.arguments["config"].dtype:
+                text = "A model has no weights and no dtype in its config, so float32 was assumed."
+                gpu.findings.note("no_dtype", text, overestimates=True)
             quantizer = call.arguments.get("hf_quantizer")
             if quantizer and quantizer.quantization_config.quant_method == "bitsandbytes":
                 quantizer.pre_quantized = False  # its layers don't show the shapes that it saves
