@@ -134,6 +134,18 @@ def test_bad_input_gets_one_line(arguments, code, cause):
     assert cause in line
 
 
+def test_a_pure_python_installation_reports_and_says_why_it_cannot_replay():
+    program = """
+import sys
+sys.modules["torchkeel.gpu_core._native"] = None
+from torchkeel.cli import main
+sys.exit(main(["report", "run.pickle"]) or 10 + main(["replay", "run.pickle"]))
+"""
+    result = execute(sys.executable, "-c", program)
+    assert result.returncode == 11
+    assert "install a C++20 compiler" in result.stderr
+
+
 def test_pytorch_is_not_imported():
     command = ("-m", "torchkeel", "replay", "run.pickle", "--device", "t4", "--html", "a.html")
     result = execute(sys.executable, "-X", "importtime", *command)

@@ -28,7 +28,7 @@ class Trace:
     def __init__(self, value: int, device: PlannedDevice) -> None:
         assert device.analysis
         assert device.snapshot
-        allocations = device.analysis.lifetimes.allocations
+        allocations = [each for each in device.analysis.lifetimes.allocations if each.born]
         sites = {id(each.frames): each.frames for each in allocations}
         hashes = {key: hash(frames) for key, frames in sites.items()}
         self.value = value
