@@ -40,6 +40,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN torchkeel $
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_libraries(_native PRIVATE heap ${CMAKE_DL_LIBS} rt)
 install(TARGETS _native LIBRARY DESTINATION torchkeel/cpu)
+add_subdirectory(loops)
 add_subdirectory(symmetric)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_subdirectory(fast)

@@ -1,4 +1,4 @@
-"""Transformers: FlashAttention without flash-attn, and the Trainer's evaluations."""
+"""Transformers: FlashAttention without flash-attn, and evaluations that take no RAM."""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any
 from torchkeel.adapters import flash_attn, import_site
 from torchkeel.adapters.hub_kernels import FLASH_REPOSITORY
 from torchkeel.adapters.numpy import as_invented_tensors
-from torchkeel.adapters.schedule import schedule
 from torchkeel.base import patching
 from torchkeel.base.errors import refused_by_card
 from torchkeel.base.import_hook import when_imported
@@ -18,7 +17,6 @@ _LOADER = "transformers.core_model_loading"
 
 
 def install(gpu: VirtualGpu) -> None:
-    _follow_the_trainer()
     _gather_without_ram(gpu)
     _offer_flash_attention(gpu)
     when_imported(_LOADER, _name_the_loader)
@@ -28,35 +26,6 @@ def _name_the_loader() -> None:
     from torchkeel.virtual_gpu.kernels import host
 
     host.weight_loaders.add(_LOADER)
-
-
-def _follow_the_trainer() -> None:
-    flow = "transformers.trainer_callback:DefaultFlowCallback"
-
-    @patching.wrap(f"{flow}.on_step_end")
-    def on_step_end(
-        original: Any, callback: object, args: Any, state: Any, control: Any, **kwargs: Any
-    ) -> Any:
-        schedule.training_batches = state.max_steps * args.gradient_accumulation_steps
-        if schedule.wants_evaluation and getattr(args, "eval_strategy", None) == "steps":
-            control.should_evaluate, schedule.wants_evaluation = True, False
-        return original(callback, args, state, control, **kwargs)
-
-    @patching.wrap(f"{flow}.on_epoch_end")
-    def on_epoch_end(
-        original: Any, callback: object, args: Any, state: Any, control: Any, **kwargs: Any
-    ) -> Any:
-        if schedule.wants_checkpoint and args.save_strategy == "steps":
-            control.should_save, schedule.wants_checkpoint = True, False
-        return original(callback, args, state, control, **kwargs)
-
-    @patching.wrap("transformers.trainer:Trainer.evaluation_loop")
-    def evaluation_loop(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        schedule.gathered_batches = trainer.args.eval_accumulation_steps
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            schedule.gathered_batches = None
 
 
 def _gather_without_ram(gpu: VirtualGpu) -> None:

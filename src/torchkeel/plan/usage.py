@@ -5,13 +5,12 @@ from itertools import accumulate, pairwise
 
 from torchkeel.analysis.devices import DeviceAnalysis, analyse
 from torchkeel.analysis.growth import Leak
-from torchkeel.analysis.origins import Phase
-from torchkeel.gpu_allocator.replay import what_if
-from torchkeel.gpu_allocator.replay.session import replay
+from torchkeel.analysis.origins import Kind, Phase
+from torchkeel.gpu_allocator.replay.room import Demand
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import allowances
 from torchkeel.plan.evidence import CardEvidence, Evidence
-from torchkeel.snapshots.model import Recording, Snapshot
+from torchkeel.snapshots.model import Frame, Recording, Snapshot
 from torchkeel.snapshots.parsing import from_dict
 from torchkeel.timing.card import Card
 from torchkeel.timing.estimate import Timing, estimate
@@ -68,14 +67,18 @@ class Usage:
     def headroom_bytes(self) -> int:
         return self.profile.total_memory - self.needed_bytes
 
-    def survives_the_worst_allowances(self) -> bool:
-        """A full card may be full of cache, which the allocator would give up on a smaller one."""
-        room = self.profile.total_memory - sum(each.high for each in self.allowances)
+    def has_room_on(self, card: DeviceProfile) -> bool:
+        """With the highest allowances. A smaller card makes the allocator give up its cache."""
+        extra = allowances(card, self.evidence.cudnn_call_bytes, self.evidence.nccl_groups)
+        room = card.total_memory - sum(each.high for each in extra)
         if self.card.peak_reserved <= room:
             return True
-        if self.card.peak_allocated > room or not self.snapshot or self.evidence.history_is_cut:
-            return False
-        return not replay(self.snapshot, card=what_if.Card(room)).result.devices[0].outcome.failure
+        return self.card.peak_allocated <= room and bool(self.demand and self.demand.fits(room))
+
+    @cached_property
+    def demand(self) -> Demand | None:
+        is_whole = self.snapshot and not self.evidence.history_is_cut
+        return Demand(self.snapshot, self.card.device) if self.snapshot and is_whole else None
 
     def has_recovered(self, *, ended_well: bool) -> bool:
         """Whether the program caught its last out-of-memory error, and then did its work."""
@@ -97,6 +100,13 @@ class Usage:
         return self.analysis is not None and Phase.FORWARD in self.analysis.phases.phases
 
     @property
+    def line_of_weights(self) -> Frame | None:
+        allocations = self.analysis.lifetimes.allocations if self.analysis else ()
+        return next(
+            (each.origin.site for each in allocations if each.kind is Kind.PARAMETERS), None
+        )
+
+    @property
     def leaks(self) -> list[Leak]:
         growth = self.analysis.growth if self.analysis else None
         return growth.leaks if growth else []
@@ -112,17 +122,15 @@ class Usage:
         return rate if matters else 0
 
     def _rise_of_peaks(self) -> int:
-        """Ever longer batches are no leak, but they leave a doubt unless they are seen to stop."""
-        coverage = self.evidence.coverage
-        is_bounded = coverage.training and all(e.has_stopped_growing for e in coverage.training)
-        if not self.analysis or is_bounded:
+        """Ever longer batches are no leak, but they leave a doubt unless the plan looked ahead."""
+        if not self.analysis or self.evidence.coverage.look_ahead_seconds:
             return 0
         changes = [0] * (self.analysis.lifetimes.never + 1)
         for each in self.analysis.lifetimes.allocations:
             changes[each.born] += each.size
             changes[each.died] -= each.size
         levels = list(accumulate(changes))
-        ends = self.card.step_ends[: coverage.ordinary_steps]
+        ends = self.card.step_ends
         peaks = [max(levels[start : end + 1]) for start, end in pairwise(ends)]
         rises = [after - before for before, after in pairwise(peaks)]
         return max(min(rises), 0) if len(rises) >= _RISES_THAT_PROVE_GROWTH else 0

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator
 from torchkeel.base.sizes import format_size as size
 from torchkeel.hardware.catalog import device_profiles
 from torchkeel.hardware.profile import DeviceProfile
-from torchkeel.plan.allowances import allowances
+from torchkeel.plan import gaps
 from torchkeel.plan.evidence import CardEvidence, Evidence, Outcome
 from torchkeel.plan.result import Plan, PlannedDevice, Reason, Verdict
 from torchkeel.plan.usage import Usage
-from torchkeel.report.wording import place
+from torchkeel.report.wording import count, place
 from torchkeel.snapshots.model import Frame
 
 # With any of these, the peak may have been yet to come.
 _UNFINISHED = {
     *("failed", "refused", "unsupported", "lost", "gpu_unused"),
-    *("too_early", "one_step", "optimizer_never_stepped"),
+    *("too_early", "one_step", "optimizer_never_stepped", "never_ran"),
 }
 _EXPLAIN_A_FAILURE = {"out_of_memory", "guessed_size", "overestimate", "unsupported"}
 
@@ -75,21 +75,23 @@ def _all_reasons(
         reasons.append(_unused(outcome))
     else:
         reasons += _from_sharing(list(by_usage), profile)
+        if failure:
+            reasons = [reason for reason in reasons if reason.code != "one_step"]
+            reasons.append(gaps.after_failure(outcome))
+        elif _EXPLAIN_A_FAILURE.isdisjoint(reason.code for reason in reasons):
+            reasons += gaps.from_the_ending(outcome)
     reasons.sort(key=lambda reason: -list(Verdict).index(reason.verdict))
     return list(dict.fromkeys(reasons))
 
 
 def _failed_after_skipping(outcome: Outcome) -> bool:
-    """A program may count on every batch of a loop that the plan has shortened."""
+    """A program may count on every iteration of a loop that the plan has shortened."""
     dead = [each for each in outcome.evidence if each.cards and each.died_of]
     return bool(dead) and all(
         each.died_of == "another_error"
         and not each.refusal
-        and each.coverage.has_skipped_batches
+        and each.coverage.has_skipped
         and not any(call.raised for call in each.unsupported)
-        and any(
-            loader.has_ended for loader in (*each.coverage.training, *each.coverage.evaluations)
-        )
         for each in dead
     )
 
@@ -101,6 +103,8 @@ def _strongest(reasons: Iterable[Reason]) -> Verdict:
 
 def _device(usage: Usage, reasons: list[Reason], is_finished: bool) -> PlannedDevice:
     evidence, card, verdict = usage.evidence, usage.card, _strongest(reasons)
+    has_only_gaps = evidence.steps > 1 and {reason.code for reason in reasons} <= {"never_ran"}
+    has_only_gaps &= evidence.is_final and evidence.coverage.has_skipped
     return PlannedDevice(
         device=card.device,
         pid=evidence.pid or None,
@@ -115,7 +119,7 @@ def _device(usage: Usage, reasons: list[Reason], is_finished: bool) -> PlannedDe
         needed_bytes=usage.needed_bytes,
         headroom_bytes=usage.headroom_bytes if is_finished else None,
         growth_bytes_per_step=usage.growth_per_step if evidence.steps else 0,
-        timing=usage.timing() if is_finished else None,
+        timing=usage.timing() if is_finished or has_only_gaps else None,
         out_of_memory=tuple(card.overflows),
         history_is_cut=evidence.history_is_cut,
         snapshot=usage.snapshot,
@@ -124,8 +128,7 @@ def _device(usage: Usage, reasons: list[Reason], is_finished: bool) -> PlannedDe
 
 
 def _host_bytes(evidence: Evidence) -> int:
-    gathered = (each.uncopied_bytes for each in evidence.coverage.evaluations)
-    return evidence.host_bytes + max(gathered, default=0)
+    return evidence.host_bytes + evidence.coverage.uncopied_bytes
 
 
 def _cards_with_room(usages: list[Usage]) -> tuple[DeviceProfile, ...]:
@@ -139,7 +142,7 @@ def _cards_with_room(usages: list[Usage]) -> tuple[DeviceProfile, ...]:
         for card in device_profiles()
         if (card.compute_capability or ()) >= oldest and card.is_integrated <= planned.is_integrated
     )
-    fitting = (card for card in cards if all(_has_room(card, each) for each in usages))
+    fitting = (card for card in cards if all(each.has_room_on(card) for each in usages))
     return tuple(sorted(fitting, key=lambda card: card.total_memory))
 
 
@@ -160,7 +163,8 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
         yield _doubt("lost", text)
         return
     ended_well = not (outcome.exit_status or evidence.died_of) and stop.reason != "out_of_memory"
-    if usage.card.overflows and not usage.has_recovered(ended_well=ended_well):
+    has_dropped = evidence.coverage.dropped_batches
+    if usage.card.overflows and (has_dropped or not usage.has_recovered(ended_well=ended_well)):
         yield _overflow(usage)
         return
     for line in evidence.idle_optimizers:
@@ -171,16 +175,19 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
             line,
         )
     yield from _from_foreign_cards(evidence)
-    yield from _from_endless_evaluations(evidence)
-    is_cut_short = stop.reason != "exit" or evidence.coverage.has_skipped_batches
-    if is_cut_short and evidence.steps and usage.growth_per_step:
+    yield from gaps.from_gaps(evidence)
+    is_cut_short = stop.reason != "exit"
+    has_looked_ahead = evidence.coverage.look_ahead_seconds > 0
+    if is_cut_short and not has_looked_ahead and evidence.steps and usage.growth_per_step:
         yield _growth(usage)
     has_trained = evidence.has_optimizer or any(each.steps for each in outcome.evidence)
-    if is_cut_short and not (has_trained or usage.has_run_a_model):
-        yield _doubt("too_early", "The plan ended before the program had run a model.", stop.line)
-    if not has_trained and _failed_after_skipping(outcome):
-        text = "The program failed after the plan had shortened its loop. Try --steps all."
-        yield _doubt("too_early", text)
+    if not (has_trained or usage.has_run_a_model):
+        if is_cut_short:
+            text = "The plan ended before the program had run a model."
+            yield _doubt("too_early", text, stop.line)
+        elif site := usage.line_of_weights:
+            text = f"The program put a model on the card at {place(site)}, but never ran it."
+            yield gaps.never_ran(f"{text} If it caught an error, remove the cause.", site)
     if is_cut_short and _has_only_one_step(evidence, stop.reason):
         text = (
             "The plan ended before the second optimizer step. That one usually needs more than "
@@ -188,7 +195,7 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
         )
         yield _doubt("one_step", text + " Plan more --steps." * (stop.reason == "steps"), stop.line)
     # A program that has backed off from a full card would do so on a smaller one too.
-    if not usage.card.overflows and not usage.survives_the_worst_allowances():
+    if not usage.card.overflows and not usage.has_room_on(usage.profile):
         yield _margin(usage)
 
 
@@ -198,16 +205,6 @@ def _has_only_one_step(evidence: Evidence, stop_reason: str) -> bool:
     if has_restarted and stop_reason != "steps":
         return evidence.steps_since_overflow == 1
     return evidence.steps == 1
-
-
-def _from_endless_evaluations(evidence: Evidence) -> Iterator[Reason]:
-    for each in evidence.coverage.evaluations:
-        if each.gathered_bytes is None:
-            text = (
-                f"The loop at {place(each.line)} keeps something on the card from each batch, and "
-                "its DataLoader has no length. A longer --look-ahead may find its end."
-            )
-            yield _doubt("growth", text, each.line)
 
 
 def _from_foreign_cards(evidence: Evidence) -> Iterator[Reason]:
@@ -229,6 +226,8 @@ def _overflow(usage: Usage) -> Reason:
         f"{size(shortage.allocated)} allocated and {size(shortage.reserved)} reserved, of "
         f"{size(room)}{'' if shortage.limit is None else ' that its memory fraction allows'}."
     )
+    if dropped := usage.evidence.coverage.dropped_batches:
+        text += f" The program goes on, but without {count(dropped, 'batch', 'batches')}."
     if len(usage.evidence.cards) > 1:
         text = f"On cuda:{usage.card.device}, {text}"
     if note := next((note for note in usage.evidence.notes if note.overestimates), None):
@@ -332,9 +331,3 @@ def _failure(outcome: Outcome) -> Reason | None:
             " Native code that calls CUDA itself, or reads a GPU tensor's bytes, can cause that."
         )
     return Reason(Verdict.FAILED, "failed", text)
-
-
-def _has_room(card: DeviceProfile, usage: Usage) -> bool:
-    evidence = usage.evidence
-    extra = allowances(card, evidence.cudnn_call_bytes, evidence.nccl_groups)
-    return usage.card.peak_reserved + sum(each.high for each in extra) <= card.total_memory

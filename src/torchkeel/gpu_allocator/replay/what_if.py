@@ -6,8 +6,7 @@ from enum import Enum
 
 from torchkeel.base.sizes import format_size
 from torchkeel.gpu_allocator.replay.player import Outcome, Player
-from torchkeel.gpu_allocator.replay.room import Card as Card
-from torchkeel.gpu_allocator.replay.room import Demand
+from torchkeel.gpu_allocator.replay.room import Card, Demand
 from torchkeel.gpu_allocator.replay.script import Script
 from torchkeel.gpu_allocator.settings import Settings
 

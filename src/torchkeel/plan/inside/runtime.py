@@ -85,8 +85,8 @@ class _Runtime:
         gpu.on_overflow(self._after_overflow)
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._termination.resume)
-        atexit.register(self._report)
-        before_os_exit(lambda status: self._report(failed=status != 0))
+        atexit.register(self._report, is_cut_off=False)
+        before_os_exit(lambda status: self._report(failed=status != 0, is_cut_off=False))
         self._listen()
 
     def _listen(self) -> None:
@@ -122,8 +122,9 @@ class _Runtime:
             self._listen()
 
     def _after_step(self, count: int) -> None:
-        goes_on = self._course and self._course.goes_on_after_step()
-        if goes_on or self._steps is None or count < self._steps:
+        if self._course:
+            self._course.note_step()
+        if self._course or self._steps is None or count < self._steps:
             return
         # The first step after a restart has no optimizer state yet beside its activations.
         has_restarted = self._collector.has_caught_an_overflow and self._steps > 1
@@ -164,7 +165,7 @@ class _Runtime:
         except Closed:
             _exit_at_once(1)  # without its supervisor, nothing would stop the program
 
-    def _report(self, *, failed: bool = False) -> None:
+    def _report(self, *, failed: bool = False, is_cut_off: bool = True) -> None:
         with self._reporting:
             if self._has_reported:
                 return
@@ -173,6 +174,6 @@ class _Runtime:
                     stream.flush()
             evidence = self._collector.everything(failed=failed)
             if self._course:
-                evidence.coverage = self._course.result()
+                evidence.coverage = self._course.result(is_cut_off=is_cut_off)
             self._post(evidence)
             self._has_reported = True

@@ -29,20 +29,36 @@ class Steps:
     """A step lasts until some parameter is updated for the second time.
 
     So one step may be many calls of `step()`: DeepSpeed makes one for each part of the model, and
-    a GAN has two optimizers.
+    a GAN has two optimizers. In a program without an optimizer, each backward pass is a step.
     """
 
     def __init__(self, on_call: Callable[[int, bool], object]) -> None:
         """`on_call` gets the number of the step, and whether this call completes it."""
         self.count = 0
         self.has_optimizer = False
+        self.on_new_optimizer: Callable[[], object] = lambda: None
+        self.on_backward: Callable[[], object] = lambda: None
         self._on_call = on_call
         self._known: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
         self._idle: list[_Optimizer] = []
         self._update, self._usual_calls = _Update(), 1
 
     def install(self) -> None:
+        import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        from torchkeel.virtual_gpu._torch import is_in_backward
+
+        @patching.wrap("torch.autograd:_engine_run_backward")
+        def backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            is_on_card = any(type(each) is torch.Tensor and each.is_cuda for each in outputs)
+            gradients = original(outputs, *args, **kwargs)
+            if is_on_card and not (is_in_backward() or torch.compiler.is_compiling()):
+                self.on_backward()
+                if not self.has_optimizer:
+                    self.count += 1
+                    self._on_call(self.count, True)
+            return gradients
 
         @patching.wrap("torch.optim.optimizer:Optimizer.__init__")
         def construct(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -51,6 +67,7 @@ class Steps:
             noted = self._known[optimizer] = _Optimizer(current_lines()[0], _parameters(optimizer))
             self._idle.append(noted)
             self._update.parameters.clear()  # a new model's first call is a new step
+            self.on_new_optimizer()
 
         register_optimizer_step_post_hook(self._after_call)
 

@@ -136,6 +136,7 @@ def _device(device: PlannedDevice) -> Json:
 def _coverage(coverage: Coverage) -> Json:
     return {
         "look_ahead_seconds": coverage.look_ahead_seconds,
+        "skipped_steps": coverage.skipped_steps,
         "training": list(map(_loader, coverage.training)),
         "evaluations": list(map(_loader, coverage.evaluations)),
         "unread_loaders": list(map(_site, coverage.unread_loaders)),

@@ -20,51 +20,39 @@ def where_it_ran_out(plan: Plan) -> Iterator[str]:
             yield f"{start} ran out in evaluation, which gathers {size(whole)} from {batches}."
         else:
             yield f"{start} ran out in evaluation."
+    elif coverage.skipped_steps:
+        yield f"It ran out after {count(plan.steps + coverage.skipped_steps, 'step')}."
 
 
 def covered(plan: Plan) -> Iterator[str]:
-    """For a plan that looked ahead: what it saw, and then what it missed."""
+    """For a plan that looked ahead: what it saw, and what it took on trust."""
     coverage, seen = plan.coverage, []
-    if plan.steps:
-        seen.append(f"the first {count(coverage.ordinary_steps or plan.steps, 'step')}")
-    seen += dict.fromkeys(map(_training, coverage.training))
-    evaluations = dict.fromkeys(_evaluation(each, plan) for each in coverage.evaluations)
-    seen += list(evaluations)[:3]
+    if coverage.skipped_steps and not coverage.has_endless_loop:
+        seen.append(f"{plan.steps + coverage.skipped_steps:,} steps (from {plan.steps:,} of them)")
+    elif plan.steps:
+        seen.append(count(plan.steps, "step"))
+    seen += list(dict.fromkeys(map(_training, coverage.training)))[:3]
+    seen += list(dict.fromkeys(_evaluation(each, plan) for each in coverage.evaluations))[:3]
     seen += ["a checkpoint"] * coverage.has_saved_a_checkpoint
-    if plan.stop.reason == "exit" and not plan.exit_status:
-        seen.append("the end of the program")
-    elif coverage.has_begun_another_epoch:
-        seen.append("the start of the next epoch")
+    seen += ["the end of the program"] * (plan.stop.reason == "exit")
     if seen:
         yield f"The plan covered {listing(seen)}."
-    yield from dict.fromkeys(_missed(plan))
+    yield from dict.fromkeys(_taken_on_trust(plan))
 
 
-def _missed(plan: Plan) -> Iterator[str]:
+def _taken_on_trust(plan: Plan) -> Iterator[str]:
     coverage = plan.coverage
     for loader in (*coverage.training, *coverage.evaluations):
         name, measured = f"The DataLoader at {place(loader.line)}", loader.measured
         if loader.error:
             yield f"{name} failed at batch {measured + 1:,}, as a real run may: {loader.error}"
-        elif not loader.has_measured_all and loader.measured > loader.served:
+        elif loader.has_missed_batches:
             rest = "has no known end" if loader.batches is None else f"has {loader.batches:,}"
-            risk = "Their shapes vary, so" if loader.shapes == "varied" else "They are alike, but"
+            why = "Several reach one length" if loader.shapes == "varied" else "They are alike"
             yield (
                 f"{name} gave {measured:,} batches in {coverage.look_ahead_seconds:g} s, and "
-                f"{rest}. {risk} a later one may be larger; --look-ahead gives it more time."
+                f"{rest}. {why}, which was taken as the limit; --look-ahead gives it more time."
             )
-        elif not loader.has_measured_all and not loader.has_ended:
-            yield f"{name} was read only as far as batch {measured:,}."
-    if plan.stop.reason == "exit":
-        return
-    if plan.steps and not coverage.training:
-        yield (
-            "The program's batches don't come from a DataLoader, so larger ones and a later "
-            "evaluation weren't seen. Use --steps to plan further."
-        )
-    elif coverage.unread_loaders:
-        places = listing([place(line) for line in coverage.unread_loaders[:3]])
-        yield f"The program hadn't read the DataLoader from {places}. Use --steps to reach it."
 
 
 def _largest(loader: LoaderCoverage) -> str:
@@ -75,7 +63,7 @@ def _largest(loader: LoaderCoverage) -> str:
 def _training(loader: LoaderCoverage) -> str:
     if loader.shapes == "varied":
         return _largest(loader)
-    known = loader.batches if loader.has_measured_all else None
+    known = loader.batches if loader.shapes == "fixed" else None
     return f"{count(known or loader.measured, 'batch', 'batches')} of one shape"
 
 
@@ -83,5 +71,6 @@ def _evaluation(loader: LoaderCoverage, plan: Plan) -> str:
     what = "an evaluation" if plan.steps else "a loop"
     if loader.batches is None:
         return f"the start of {what}"
-    text = f"{what} of {count(loader.batches, 'batch', 'batches')}"
-    return text + f" (from {loader.served:,} of them)" * (loader.served < loader.batches)
+    if not loader.is_shortened:
+        return f"{what} of {count(loader.served, 'batch', 'batches')}"
+    return f"{what} of {loader.batches:,} batches (from {loader.served:,} of them)"

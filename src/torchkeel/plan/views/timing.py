@@ -76,7 +76,7 @@ def totals(plan: Plan) -> list[str]:
         return [] if cost is None else [f"That costs about {money(cost)}."]
     steps, what = 1000, "1,000 steps take"
     if loaders and loaders[0].batches:
-        steps = math.ceil(loaders[0].batches / plan.coverage.batches_per_step)
+        steps = math.ceil(loaders[0].batches / loaders[0].per_step)
         what = f"One pass over the data, {count(steps, 'step')}, takes"
     seconds = steps * timing.step_seconds
     cost = plan.cost_of(seconds)

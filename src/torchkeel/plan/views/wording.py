@@ -186,16 +186,11 @@ def _ending(plan: Plan) -> Iterator[str]:
     stop, steps = plan.stop, count(plan.steps, "optimizer step")
     where = f" at {place(stop.line)}" if stop.line and stop.line.line else ""
     has_looked_ahead = plan.coverage.look_ahead_seconds > 0
-    is_shortened = plan.coverage.has_skipped_batches
+    is_shortened = plan.coverage.has_skipped
     if has_looked_ahead and plan.fits and (is_shortened or stop.reason != "exit"):
         yield from coverage.covered(plan)
     if stop.reason == "exit":
-        if plan.exit_status and plan.fits:
-            yield (
-                "Then the program failed, with the error above. That may be because the plan "
-                "shortened its loops, which --steps all doesn't do. What follows wasn't planned."
-            )
-        elif not is_shortened and not plan.exit_status:
+        if not is_shortened and not plan.exit_status:
             yield f"The program ran to its end{f', in {steps}' if plan.steps else ''}."
         elif not is_shortened and plan.steps:
             yield f"It had taken {steps}."

@@ -1,8 +1,20 @@
-"""Takes a program from its first steps to its largest batch, its evaluation and its next epoch.
+"""Takes a program to its end, by skipping the iterations of its loops that only repeat others.
 
-course.py     follows the whole run, and says when the plan has seen enough
-passes.py     shortens one pass over a DataLoader
-survey.py     measures batches on the host, and keeps the largest and a typical one
-gathering.py  holds the memory that an evaluation would gather from the batches that it is spared
-activity.py   counts what the card does between two batches
+Once a loop's iterations are alike, the plan works out the next one that will differ: the step at
+which a condition such as `step % 500 == 0` turns, the largest batch, or the last iteration. It puts
+the program into the state that it would have then, and lets it go on as written. What it can
+neither run nor bound becomes a gap in the verdict.
+
+course.py     starts all this, ends a plan that would take too long, and gives the result
+tracer.py     finds the model's calls, the loops around them and the conditions inside those
+loop.py       one loop: whether it repeats itself, and how far to skip
+branches.py   the user's branches that never ran, and whose turn can't be foreseen
+run.py        what the whole run has shown so far
+schedules.py  forecasts when a condition will turn
+state.py      advances the program's counters, and extends what it gathers
+feeds.py      lets an iterator or a DataLoader read ahead and skip
+survey.py     measures batches, and keeps the largest
+syntax.py     reads conditions and loops from the source
+effects.py    tells whether code that never ran might use the card
+frames.py     reaches into a running frame
 """
