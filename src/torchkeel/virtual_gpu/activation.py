@@ -72,7 +72,7 @@ def activate(
         record=record,
         max_entries=max_entries,
     )
-    gpu = _active = VirtualGpu(profile, compute_values, memory, findings)
+    gpu = _active = VirtualGpu(compute_values, memory, findings)
     before_import("torch._C", lambda: _plug_in(gpu))
     before_import("torch.cuda", lambda: _install_bindings(gpu))
     when_imported("torch", lambda: _install_kernels(gpu))

@@ -27,16 +27,19 @@ if TYPE_CHECKING:
 class VirtualGpu:
     """What `activate` returns. It answers before, during and after the program's run."""
 
-    def __init__(
-        self, profile: DeviceProfile, compute_values: bool, memory: Memory, findings: Findings
-    ) -> None:
-        self.profile = profile
+    def __init__(self, compute_values: bool, memory: Memory, findings: Findings) -> None:
+        self.has_shown_its_card = False  # if so, the program may have acted on it
         self.compute_values = compute_values
         self.memory = memory
         self.findings = findings
         self.events = EventStream()
         self.values: Values | None = None  # set once torch is imported
         self.clock: Clock | None = None
+
+    @property
+    def profile(self) -> DeviceProfile:
+        self.has_shown_its_card = True
+        return self.memory.profile
 
     def reconfigure(
         self,
@@ -49,7 +52,6 @@ class VirtualGpu:
         """Become another card, as `activate` would make it. Nothing may have been allocated yet."""
         if any(map(self.peak_reserved, range(self.device_count))):
             raise UsageError("a virtual GPU that has been used can't become another card")
-        self.profile = profile
         settings = None if conf is None else Settings.parse(conf)
         self.memory.configure(profile, settings, context_bytes, keep_going)
         native.forget_memo()

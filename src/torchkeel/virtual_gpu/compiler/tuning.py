@@ -23,7 +23,8 @@ _UNALIGNED = 2
 
 
 def install(gpu: VirtualGpu) -> None:
-    card = Card(find_profile(_CARD_WITH_RATES) if missing_rates(gpu.profile) else gpu.profile)
+    def card() -> Card:
+        return Card(find_profile(_CARD_WITH_RATES) if missing_rates(gpu.profile) else gpu.profile)
 
     def benchmark(_self: Any, call: Callable[[], object], *_args: Any, **_kwargs: Any) -> float:
         """Milliseconds by the clock's model, which tells whether padding a product pays."""
@@ -31,7 +32,7 @@ def install(gpu: VirtualGpu) -> None:
 
         def add(event: Event) -> None:
             if isinstance(event, OperatorCall):
-                seconds.extend(_seconds(card, each) for each in tasks.of_operator(event).work)
+                seconds.extend(_seconds(card(), each) for each in tasks.of_operator(event).work)
 
         with gpu.events.watching(add):
             call()
@@ -47,9 +48,11 @@ def install(gpu: VirtualGpu) -> None:
     # The originals ask nvidia-smi and the driver for clock rates.
     patching.replace(
         "torch._inductor.utils:get_device_tflops",
-        lambda dtype: card.peak(precision_of(dtype)) / 1e12,
+        lambda dtype: card().peak(precision_of(dtype)) / 1e12,
     )
-    patching.replace("torch._inductor.utils:get_gpu_dram_gbps", lambda: card.memory_bandwidth / 1e9)
+    patching.replace(
+        "torch._inductor.utils:get_gpu_dram_gbps", lambda: card().memory_bandwidth / 1e9
+    )
 
     @patching.wrap("torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__")
     def select(

@@ -48,7 +48,6 @@ class DeviceProperties:
 
 
 def bindings(gpu: VirtualGpu) -> dict[str, object]:
-    properties = [_properties(gpu, index) for index in range(gpu.device_count)]
     first_user: list[int] = []  # the process that started CUDA
 
     def start() -> None:
@@ -57,6 +56,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         first_user.append(os.getpid())
         generator = torch.ops.torchkeel_virtual.default_generator
         generators = tuple(generator(index) for index in range(gpu.device_count))
+        properties = [_properties(gpu, index) for index in range(gpu.device_count)]
         _torch.finish_cuda_module(generators, properties.__getitem__)
 
     def set_device(index: int) -> None:
