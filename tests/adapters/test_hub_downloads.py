@@ -152,6 +152,7 @@ def test_torch_hub_keeps_weights_and_repositories_but_no_other_file(tmp_path, hu
         torch.hub._git_archive_link = lambda *_: url + "/main.zip"
         assert torch.hub.load("me/repo:main", "answer", trust_repo=True, skip_validation=True) == 42
         open(torch.hub.get_dir() + "/checkpoints/weights.pt", "r+b").write(b"spoilt")
+        open(torch.hub.get_dir() + "/me_repo_main/hubconf.py", "a").write("spoilt")
         """
     result = plan(tmp_path, source, env={"TORCH_HOME": str(tmp_path), "no_proxy": "127.0.0.1"})
     assert result.json["ended"]["exit_status"] == 0, result.stderr

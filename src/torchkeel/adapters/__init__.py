@@ -17,6 +17,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "accelerate": ("accelerate",),
     "numpy": ("numpy",),
     "bitsandbytes": ("bitsandbytes",),
+    "datasets": ("datasets",),
     "deepspeed": ("deepspeed",),
     "flash_attn": ("flash_attn",),
     "generation": ("transformers",),

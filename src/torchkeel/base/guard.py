@@ -42,6 +42,11 @@ def keep_download(path: str | os.PathLike[str]) -> None:
     tell("download", os.path.abspath(path))
 
 
+def share(paths: list[str]) -> None:
+    """Later plans of a search may start with these files, whatever their arguments are."""
+    tell("share", [os.path.abspath(path) for path in paths])
+
+
 def withhold(path: str | os.PathLike[str]) -> None:
     """This path stands for weights that aren't there. Neither it nor a copy may be kept."""
     tell("withhold", os.path.realpath(path))

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import threading
-from multiprocessing.connection import Connection
 
 from torchkeel import virtual_gpu
 from torchkeel.base.errors import TorchkeelError
+from torchkeel.plan import handover
 from torchkeel.plan.channel import POLL_SECONDS
 from torchkeel.plan.evidence import Outcome
 from torchkeel.plan.guard.store import remove_abandoned
@@ -20,23 +19,29 @@ from torchkeel.plan.verdict import judge
 # Without the working folder on its path, where a file of the user's could shadow a module.
 _SUPERVISOR = (
     "import sys; sys.path = [entry for entry in sys.path if entry];"
-    "from torchkeel.plan.supervisor import main; main(int(sys.argv[1]))"
+    "from torchkeel.plan.supervisor import main; main(*map(int, sys.argv[1:]))"
 )
 
 
 def make_plan(request: Request, interrupt: threading.Event | None = None) -> Plan:
     """Setting `interrupt` ends the plan early, with its verdict so far."""
-    with contextlib.closing(Planner()) as planner:
+    with contextlib.closing(Planner(forks=False)) as planner:
         return planner.plan(request, interrupt)
 
 
 class Planner:
-    """Makes plans, from any number of threads, in the folder and environment of its creation."""
+    """Makes plans, from any number of threads, in the folder and environment of its creation.
 
-    def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    Plans of one program are forked from a copy that the first one leaves after its imports. They
+    may differ in their arguments, card, `conf` and `keep_going`. For any other difference there is
+    another copy, and where a fork isn't safe, a fresh process.
+    """
+
+    def __init__(self, *, forks: bool = True) -> None:
+        self.most_memory = 0  # the RAM that the largest plan so far took, in all its processes
+        self._socket, theirs = handover.pair()
         with theirs:
-            command = [sys.executable, "-c", _SUPERVISOR, str(theirs.fileno())]
+            command = [sys.executable, "-c", _SUPERVISOR, str(theirs.fileno()), str(int(forks))]
             self._supervisor = subprocess.Popen(command, pass_fds=[theirs.fileno(), *_inherited()])
 
     def plan(self, request: Request, interrupt: threading.Event | None = None) -> Plan:
@@ -57,19 +62,16 @@ class Planner:
     def _outcome_of(self, request: Request, interrupt: threading.Event) -> Outcome | TorchkeelError:
         given = enumerate((request.stdin, request.stdout, request.stderr))
         streams = {number: descriptor for number, descriptor in given if descriptor is not None}
-        ours, theirs = socket.socketpair()
-        with Connection(ours.detach()) as connection:
-            with theirs:
-                message = b"P" + bytes(streams.keys())
-                socket.send_fds(self._socket, [message], [theirs.fileno(), *streams.values()])
+        with handover.send(self._socket, streams) as connection:
             connection.send(request)
             while not connection.poll(POLL_SECONDS):
                 if interrupt.is_set():
                     with contextlib.suppress(ConnectionError):  # the plan has just ended
                         connection.send("interrupt")
                     break
-            outcome: Outcome | TorchkeelError = connection.recv()
-            return outcome
+            reply: tuple[Outcome | TorchkeelError, int] = connection.recv()
+        self.most_memory = max(self.most_memory, reply[1])
+        return reply[0]
 
     def _lost_supervisor(self) -> TorchkeelError:
         self._socket.close()

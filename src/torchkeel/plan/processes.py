@@ -61,6 +61,15 @@ def files_being_written(pid: int) -> Iterator[str]:
                 yield os.readlink(link)
 
 
+def own_memory(pid: int) -> int:
+    """Its resident bytes, without the mapped files that the system can drop or share."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - memory.shared)
+
+
 def will_handle(thread: int, number: int) -> bool:
     """Whether a signal would reach a handler at once. False if the kernel doesn't say."""
     try:

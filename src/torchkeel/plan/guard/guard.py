@@ -7,7 +7,8 @@ import json
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 from torchkeel.base.cache import cache_folder
 from torchkeel.base.guard import DESCRIPTOR, PARK_SIGNAL
@@ -20,8 +21,7 @@ from torchkeel.plan.guard.keeping import Keeper
 from torchkeel.plan.guard.overlay import Overlay
 from torchkeel.plan.guard.report import FileChanges
 from torchkeel.plan.guard.sends import Sends
-from torchkeel.plan.guard.tracer import Held
-from torchkeel.plan.guard.view import View
+from torchkeel.plan.guard.tracer import Held, Tracer
 
 FOREIGN_PYTHON = "run without torchkeel"  # the action of that refusal
 
@@ -29,24 +29,33 @@ _CACHES = ("bytecode", "self-tests", "torchinductor_virtual")  # that a plan's p
 _LOADED_WITH_TORCH = "/lib/libtorch_global_deps.so"
 
 
+class Owner(Protocol):
+    """Its methods are called on the tracer's thread."""
+
+    def note_refusal(self, refusal: Refusal, thread: int) -> None: ...
+    def note_exit(self, status: int | None) -> None: ...
+    def note_template(self, guard: "Guard | None", knows_its_card: bool) -> None: ...
+    def note_prepared(self, overlay: Overlay, paths: list[str]) -> None: ...
+
+
 class Guard:
     """The tracer's thread does all the answering. Any other may call `end`, and then `finish`."""
 
     def __init__(
-        self,
-        allow_writes: Sequence[str],
-        on_refusal: Callable[[Refusal, int], object],
-        on_exit: Callable[[int | None], object],
+        self, owner: Owner | None, allow_writes: Sequence[str] = (), base: "Guard | None" = None
     ) -> None:
-        """`on_refusal` gets the thread that is held, and `on_exit` the program's status."""
-        self._on_refusal, self._on_exit = on_refusal, on_exit
-        self._overlay = Overlay(View(), _own_caches())
-        self.scratch = self._overlay.store.new_path()  # a folder for what adapters keep
-        os.mkdir(self.scratch)
-        self._emulator = Emulator(self._overlay)
-        self._sends = Sends(self._overlay, self._pids)
-        self._keeper = Keeper(self._overlay, allow_writes)
-        self._program = 0  # the first process
+        """The program will be a fork of one that `base` guards, if that is given."""
+        self._owner = owner
+        self.tracer: Tracer = base.tracer if base else Tracer()
+        self.overlay: Overlay = Overlay(_own_caches(), base.overlay if base else None)
+        self.program = 0  # the first process
+        self.has_started = threading.Event()
+        self.heir: Guard | None = None  # which takes the next process that this one's starts
+        self._emulator = Emulator(self.overlay)
+        self._sends: Sends = Sends(self.overlay, self.pids)
+        if base:
+            self._sends.requests.known |= base._sends.requests.known
+        self._keeper = Keeper(self.overlay, allow_writes)
         self._threads: set[int] = set()
         self._changed = threading.Condition()
         self._is_ending = self._has_invention = False
@@ -55,20 +64,29 @@ class Guard:
         self._unfinished: set[str] = set()
         self._refusal: str | None = None
 
-    def note_thread(self, thread: int) -> None:
+    @property
+    def is_running(self) -> bool:
+        return bool(self._threads)
+
+    def note_thread(self, thread: int) -> "Guard":
+        if heir := self.heir:
+            self.heir = None
+            return heir.note_thread(thread)
         with self._changed:
-            self._program = self._program or thread
+            self.program = self.program or thread
             self._threads.add(thread)
             if self._is_ending:
                 processes.kill(thread)
+        self.has_started.set()
+        return self
 
     def note_exec(self, pid: int) -> None:
         self._runtimes.discard(pid)
 
     def note_exit(self, thread: int, status: int | None) -> None:
         self._runtimes.discard(thread)
-        if thread == self._program:
-            self._on_exit(status)
+        if thread == self.program and self._owner:
+            self._owner.note_exit(status)
         with self._changed:
             self._threads.discard(thread)
             self._changed.notify_all()
@@ -89,7 +107,7 @@ class Guard:
     def end(self) -> None:
         """Kill every process of the plan, and wait until they have gone."""
         if self._keeper.allowed:
-            for pid in self._pids():
+            for pid in self.pids():
                 self._unfinished.update(processes.files_being_written(pid))
         with self._changed:
             self._is_ending = True
@@ -101,13 +119,13 @@ class Guard:
 
     def finish(self, *, was_cut: bool) -> FileChanges:
         """Apply what may stay. `was_cut` says that a series of changes may be unfinished."""
-        overlay, downloaded = self._overlay, set(self._downloaded)
+        overlay, downloaded = self.overlay, set(self._downloaded)
         folders = {os.path.dirname(path) for path in downloaded}
         changes = [
             change
             for change in find_changes(overlay, [*self._keeper.allowed, *folders])
             if downloaded.isdisjoint((change.path, *ancestors(change.path)))
-            and not overlay.is_private(change.path)
+            and not overlay.is_of_the_plan(change.path)
         ]
         kept, obstacles = self._keeper.keep(changes, self._unfinished, was_cut=was_cut)
         dropped = [
@@ -126,9 +144,10 @@ class Guard:
         )
 
     def close(self) -> None:
-        self._overlay.discard_all()
+        self.end()
+        self.overlay.discard_all()
 
-    def _pids(self) -> set[int]:
+    def pids(self) -> set[int]:
         with self._changed:
             return set(map(processes.process_of, self._threads)) - {0}
 
@@ -161,10 +180,24 @@ class Guard:
             case ["plaintext", int(descriptor), str(start), int(size)] if self._has_invention:
                 self._sends.check_plaintext(call, descriptor, start.encode("latin-1"), size)
             case ["download", str(path)]:
-                self._downloaded += filter(None, [publishing.add_download(self._overlay, path)])
+                self._downloaded += filter(None, [publishing.add_download(self.overlay, path)])
             case ["withhold", str(path)]:
                 self._keeper.withhold(path)
+            case ["share", list(paths)] if self._owner and not self._keeper.has_seen_an_invention:
+                self._owner.note_prepared(self.overlay, paths)
+            case ["template", int(pid), bool(knows_its_card)] if self._owner:
+                self._owner.note_template(self._set_aside(pid), knows_its_card)
+            case ["no_template"] if self._owner:
+                self._owner.note_template(None, False)
         return self._has_invention
+
+    def _set_aside(self, pid: int) -> "Guard":
+        """Give a process a guard of its own, with the files as they are now."""
+        other = Guard(None, base=self)
+        self.overlay.swap_stores(other.overlay)
+        self.note_exit(pid, None)
+        self.tracer.watch(pid, other)
+        return other
 
     def _check_python(self, call: Call) -> None:
         """A Python that imports torch without our runtime would run the job for real.
@@ -190,7 +223,8 @@ class Guard:
         that arrives as the call returns parks the thread, and that code never learns of a refusal.
         """
         self._refusal = self._refusal or refusal.reason
-        self._on_refusal(refusal, thread)
+        if self._owner:
+            self._owner.note_refusal(refusal, thread)
         pid = processes.process_of(thread)
         if pid not in self._runtimes or not processes.will_handle(thread, PARK_SIGNAL):
             raise Held

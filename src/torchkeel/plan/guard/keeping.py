@@ -38,6 +38,10 @@ class Keeper:
         self._hollow: set[str] = set()
         self._hollow_sizes: set[int] = set()  # by which copies are known
 
+    @property
+    def has_seen_an_invention(self) -> bool:
+        return self._early is not None
+
     def note_invention(self) -> None:
         if self._early is None:
             self._early = {}
@@ -75,7 +79,7 @@ class Keeper:
                 faults[root] = "may be unfinished, since the plan was cut short"
             staying = list(self._logs(own, root, faults)) if faults else own
             try:
-                publishing.apply(self._overlay, staying)
+                publishing.apply(staying, self._overlay.store)
                 kept += staying
             except OSError as error:
                 faults = {root: f"could not be written ({error.strerror})"}

@@ -18,16 +18,22 @@ from torchkeel.plan.guard.store import (
     TooLargeToCopy,
     copy_file,
 )
-from torchkeel.plan.guard.view import Place, View
+from torchkeel.plan.guard.view import Place, View, is_within
 
 
 class Overlay:
-    def __init__(self, view: View, cache_folders: Iterable[str]) -> None:
-        """Inside the `cache_folders`, which are torchkeel's own, changes are real."""
-        self.view, self.store = view, Store()
+    def __init__(self, cache_folders: Iterable[str], base: "Overlay | None" = None) -> None:
+        """Inside the `cache_folders`, which are torchkeel's own, changes are real.
+
+        It starts with the view of a `base`, whose private files are old ones here.
+        """
+        self.view: View = base.view.copy() if base else View()
+        self.store = Store()
+        self.scratch: str = base.scratch if base else self.store.new_path()  # for adapters' files
+        os.makedirs(self.scratch, exist_ok=True)
         self.appended: set[str] = set()  # private files that were opened as logs are
         self.originals: dict[str, str] = {}  # what each private copy began as
-        self.temporary: set[str] = set()  # for their owner alone, as mkstemp and mkdtemp make them
+        self.temporary: set[str] = set(base.temporary if base else ())  # as mkstemp makes them
         self._memory_store: Store | None = None  # so that shared memory stays in RAM
         self._cache_prefixes = tuple(f"{folder}/" for folder in cache_folders)
 
@@ -37,6 +43,14 @@ class Overlay:
     def is_own(self, real: str) -> bool:
         """Whether the program may really change it."""
         return self.is_private(real) or real.startswith((*self._cache_prefixes, "/proc/", "/sys/"))
+
+    def is_of_the_plan(self, real: str) -> bool:
+        return self.is_private(real) or is_within(real, self.scratch)
+
+    def swap_stores(self, other: "Overlay") -> None:
+        """With a new overlay that is based on this one, it freezes the files so far for that."""
+        self.store, other.store = other.store, self.store
+        self._memory_store, other._memory_store = other._memory_store, self._memory_store
 
     def discard_all(self) -> None:
         for store in filter(None, (self.store, self._memory_store)):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from torchkeel.plan.guard.changes import Change, ancestors, is_folder
 from torchkeel.plan.guard.overlay import Overlay
@@ -27,7 +27,7 @@ def add_download(overlay: Overlay, path: str) -> str | None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.symlink(target, path)
     elif is_folder(place.real):
-        apply(overlay, list(_tree(overlay, path, place.real)))
+        apply(list(_tree(overlay, path, place.real)))
     else:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         _add_file(place.real, path)
@@ -36,10 +36,11 @@ def add_download(overlay: Overlay, path: str) -> str | None:
     return path
 
 
-def apply(overlay: Overlay, changes: Sequence[Change]) -> None:
+def apply(changes: Sequence[Change], spent: Container[str] = ()) -> None:
     """All is staged first, since one file may be another's original, and the disk may be full.
 
-    `changes` are sorted, and a new folder comes with its contents.
+    `changes` are sorted, and a new folder comes with its contents. Files that are `spent` won't be
+    written again, so they are linked rather than copied.
     """
     drafts: dict[str, str] = {}  # of the outermost paths, which one rename each puts in place
     try:
@@ -54,7 +55,7 @@ def apply(overlay: Overlay, changes: Sequence[Change]) -> None:
             elif os.path.isdir(real):
                 os.mkdir(draft, os.stat(real).st_mode | 0o700)
             elif os.path.isfile(real):  # and no socket or named pipe
-                _stage(real, draft, may_link=real in overlay.store)
+                _stage(real, draft, may_link=real in spent)
         for path, draft in drafts.items():
             if os.path.lexists(draft):
                 os.replace(draft, path)

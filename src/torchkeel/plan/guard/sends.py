@@ -99,7 +99,7 @@ class Sends:
     ) -> bool:
         if isinstance(address, str) and not address.startswith("@"):
             place = self._overlay.view.find(address, call.link("cwd"), follow=True)
-            is_own = not place.mode or self._overlay.is_private(place.real)
+            is_own = not place.mode or self._overlay.is_of_the_plan(place.real)
             return not is_own and not address.startswith(_NAME_SERVICES)
         if not isinstance(address, str) and address.port in (0, _DNS_PORT):
             return False

@@ -55,13 +55,15 @@ class Watcher(Protocol):
     def answer(self, call: Call) -> int | None:
         """The call's result, or minus an errno. None lets the kernel make it, with its changes."""
 
-    def note_thread(self, thread: int) -> None: ...
+    def note_thread(self, thread: int) -> "Watcher":
+        """Returns the watcher of a thread that one of this watcher's has started."""
+
     def note_exec(self, pid: int) -> None: ...
     def note_exit(self, thread: int, status: int | None) -> None: ...
 
 
 class Tracer:
-    """A thread that lives as long as one tree of processes. Each inherits its parent's watcher."""
+    """A thread that lives as long as one tree of processes."""
 
     def __init__(self) -> None:
         self._watchers: dict[int, Watcher] = {}
@@ -100,6 +102,10 @@ class Tracer:
             raise InputError(text) if kind == "input" else _refusal(text)
         return pid
 
+    def watch(self, thread: int, watcher: Watcher) -> None:
+        """Only for the tracer's own thread."""
+        self._watchers[thread] = watcher.note_thread(thread)
+
     def _fork(self, become_program: Callable[[], NoReturn], watcher: Watcher) -> tuple[int, int]:
         (go, let_go), (errors, complain) = os.pipe(), os.pipe()
         if not (pid := os.fork()):
@@ -118,8 +124,7 @@ class Tracer:
             if _ptrace(_SEIZE, pid, 0, _OPTIONS | _MARK_SYSCALLS | _KILL_AT_EXIT):
                 os.close(errors)
                 raise _refusal(_why_not_traced(pid, ctypes.get_errno()))
-            self._watchers[pid] = watcher
-            watcher.note_thread(pid)
+            self.watch(pid, watcher)
             os.write(let_go, b"!")
         finally:
             for descriptor in (go, let_go, complain):
@@ -157,8 +162,7 @@ class Tracer:
                 self._forget(other)
                 self._watchers.pop(other, watcher).note_exit(other, None)
             return
-        self._watchers[other] = watcher
-        watcher.note_thread(other)
+        self.watch(other, watcher)
         if other in self._unclaimed:
             self._handle(other, self._unclaimed.pop(other))
 

@@ -5,25 +5,24 @@ process. No exception is raised, so no handler can run.
 """
 
 import _thread
-import atexit
 import contextlib
 import os
 import queue
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from torchkeel import adapters, virtual_gpu
 from torchkeel.base.errors import TorchkeelError
 from torchkeel.base.import_hook import when_imported
 from torchkeel.base.text import tell
 from torchkeel.hardware.profile import DeviceProfile
-from torchkeel.launch.exits import Termination, before_os_exit
 from torchkeel.launch.job import Job
+from torchkeel.launch.runtime import Runtime
 from torchkeel.plan.channel import POLL_SECONDS, Channel, Closed
 from torchkeel.plan.evidence import End, Halted, Started, Stop, StopReason
-from torchkeel.plan.inside import guarded, launchers
+from torchkeel.plan.inside import guarded, launchers, template
 from torchkeel.plan.inside.checkpoints import Checkpoints, watch_exports
 from torchkeel.plan.inside.collector import Collector
 from torchkeel.plan.ranks import planned_rank
@@ -61,20 +60,18 @@ def start() -> None:
         watch_exports(gpu)
     adapters.install(gpu)
     launchers.install(options["rank"], options["world_size"])
-    _Runtime(gpu, Channel(options["spool"]), options["steps"], options["look_ahead"]).start()
+    _Plan(job, gpu).start()
 
 
-class _Runtime:
-    def __init__(
-        self, gpu: virtual_gpu.VirtualGpu, channel: Channel, steps: int | None, look_ahead: float
-    ) -> None:
-        self._gpu, self._channel, self._steps = gpu, channel, steps
-        self._look_ahead_seconds = look_ahead
+class _Plan(Runtime):
+    def __init__(self, job: Job, gpu: virtual_gpu.VirtualGpu) -> None:
+        self._gpu, self._channel = gpu, Channel(job.options["spool"])
+        super().__init__(job)  # second, so that a fork renews the channel's lock before we post
+        self._steps, self._look_ahead_seconds = job.options["steps"], job.options["look_ahead"]
+        self._template: template.Template | None = None
         self._course: Course | None = None
         self._collector = Collector(gpu, self._after_step)
-        self._has_reported = False
-        self._reporting = threading.RLock()
-        self._termination = Termination(self._report)
+        self._is_cut_off = False
 
     def start(self) -> None:
         gpu, collector = self._gpu, self._collector
@@ -83,14 +80,25 @@ class _Runtime:
         when_imported("torch", self._simulate_other_ranks)
         when_imported("torch", self._look_ahead)
         gpu.on_overflow(self._after_overflow)
-        os.register_at_fork(after_in_child=self._after_fork)
-        atexit.register(self._termination.resume)
-        atexit.register(self._report, is_cut_off=False)
-        before_os_exit(lambda status: self._report(failed=status != 0, is_cut_off=False))
+        self.watch_exits()
+        self._listen()
+        self._template = template.offer(gpu, self.job, self._begin_again)
+
+    def _begin_again(self, options: dict[str, Any]) -> None:
+        """This process was forked for another plan, and has not used the GPU."""
+        self._gpu.reconfigure(
+            DeviceProfile(**options["profile"]),
+            conf=options["conf"],
+            context_bytes=options["context_bytes"],
+            keep_going=options["keep_going"],
+        )
+        self._channel.address = options["spool"]
+        if self._course:
+            self._course._pid = os.getpid()  # unlike a worker, this fork has the program's future
         self._listen()
 
     def _listen(self) -> None:
-        self._termination.postpone()  # a pool ends its workers by SIGTERM
+        self.postpone_termination()  # a pool ends its workers by SIGTERM
         thread: queue.SimpleQueue[int] = queue.SimpleQueue()
         _thread.start_new_thread(self._wait_for_the_end, (thread,))
         self._post(Started(os.getpid(), thread.get()))
@@ -114,10 +122,11 @@ class _Runtime:
         if self._course:
             self._course.note_checkpoint()
 
-    def _after_fork(self) -> None:
-        self._reporting = threading.RLock()
+    def after_fork(self) -> None:
+        if self._template and self._template.is_forking:
+            return
         if self._collector.has_used_the_gpu:
-            self._has_reported = True  # all that it could tell is its parent's
+            self.has_reported = True  # all that it could tell is its parent's
         else:
             self._listen()
 
@@ -155,7 +164,7 @@ class _Runtime:
             for ends in self._channel.follow(End):
                 if ends:
                     self._post(Halted(os.getpid(), line_of_thread(ends[0].thread)))
-                    self._report()
+                    self.report()
                 elif (figures := self._collector.figures()) != told:
                     self._post(told := figures)
                 if self._course and self._course.is_overdue():
@@ -165,15 +174,11 @@ class _Runtime:
         except Closed:
             _exit_at_once(1)  # without its supervisor, nothing would stop the program
 
-    def _report(self, *, failed: bool = False, is_cut_off: bool = True) -> None:
-        with self._reporting:
-            if self._has_reported:
-                return
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(Exception):
-                    stream.flush()
-            evidence = self._collector.everything(failed=failed)
-            if self._course:
-                evidence.coverage = self._course.result(is_cut_off=is_cut_off)
-            self._post(evidence)
-            self._has_reported = True
+    def hand_over(self, *, failed: bool) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        evidence = self._collector.everything(failed=failed)
+        if self._course:
+            evidence.coverage = self._course.result(is_cut_off=self._is_cut_off)
+        self._post(evidence)

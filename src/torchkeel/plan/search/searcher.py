@@ -1,5 +1,6 @@
 """Answers a question with one row for each card and combination of values."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -44,7 +45,7 @@ def search(question: Question, progress: Progress, interrupt: threading.Event) -
             interrupt.set()
             raise
 
-    with ThreadPoolExecutor(MAX_AT_ONCE) as threads:
+    with contextlib.closing(trials), ThreadPoolExecutor(MAX_AT_ONCE) as threads:
         for profiles in ([first], others) if question.largest else ([first, *others],):
             list(threads.map(add_row, [(p, i) for p in profiles for i in range(len(combinations))]))
     order = [(profile, i) for profile in question.profiles for i in range(len(combinations))]

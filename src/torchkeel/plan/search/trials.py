@@ -1,9 +1,8 @@
-"""Makes a search's plans, as many at once as the cores and the RAM allow."""
+"""Makes many plans of nearly one command, as many at once as the cores and the RAM allow."""
 
 import contextlib
 import dataclasses
 import os
-import resource
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import psutil
 
 from torchkeel.hardware.cpu import usable_cores
 from torchkeel.hardware.host_memory import total_memory
-from torchkeel.plan.planner import make_plan
+from torchkeel.plan.planner import Planner
 from torchkeel.plan.request import Request
 from torchkeel.plan.result import Plan, Verdict
 
@@ -31,10 +30,13 @@ class Tried(NamedTuple):
 
 
 class Trials:
-    """The first plan runs alone: it fills the caches, and shows how much RAM a plan takes."""
+    """Any number of threads may call `run`. `Planner` says what the plans share.
+
+    The first plan runs alone: it prepares the data, and shows how much RAM a plan takes.
+    """
 
     def __init__(self, interrupt: threading.Event) -> None:
-        self._interrupt = interrupt
+        self._interrupt, self._planner = interrupt, Planner()
         self._changed = threading.Condition()
         self._slots, self._busy = 1, 0
         self._is_alone = False
@@ -52,6 +54,9 @@ class Trials:
                 tried = self._plan(request)
         return tried
 
+    def close(self) -> None:
+        self._planner.close()
+
     @contextlib.contextmanager
     def _slot(self) -> Iterator[None]:
         with self._changed:
@@ -62,7 +67,11 @@ class Trials:
         finally:
             with self._changed:
                 self._busy -= 1
-                self._slots = 1 if self._is_alone else _affordable_slots()
+                self._slots = (
+                    1
+                    if self._is_alone
+                    else _affordable_slots(self._planner.most_memory, self._busy)
+                )
                 self._changed.notify_all()
 
     def _plan(self, request: Request) -> Tried:
@@ -72,7 +81,7 @@ class Trials:
             quiet = dataclasses.replace(
                 request, stdin=nothing.fileno(), stdout=log.fileno(), stderr=log.fileno()
             )
-            plan = make_plan(quiet, self._interrupt)
+            plan = self._planner.plan(quiet, self._interrupt)
             log.seek(max(log.seek(0, os.SEEK_END) - _KEPT_OUTPUT_BYTES, 0))
             output = log.read().decode(errors="replace")
         if plan.stop.reason == "signal":
@@ -80,8 +89,7 @@ class Trials:
         return Tried(plan, output)
 
 
-def _affordable_slots() -> int:
-    """Twice the largest process so far leaves room for the supervisor and for larger values."""
-    largest_process = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
-    ram = min(psutil.virtual_memory().available, total_memory().bytes)
-    return max(min(usable_cores().cores, ram // max(2 * largest_process, 1), MAX_AT_ONCE), 1)
+def _affordable_slots(plan_bytes: int, busy: int) -> int:
+    """Twice the largest plan so far leaves room for its analysis, and for larger values."""
+    ram = min(psutil.virtual_memory().available + busy * plan_bytes, total_memory().bytes)
+    return max(min(usable_cores().cores, ram // max(2 * plan_bytes, 1), MAX_AT_ONCE), 1)
