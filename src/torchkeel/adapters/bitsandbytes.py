@@ -16,6 +16,7 @@ from torchkeel.base import patching
 from torchkeel.base.sizes import format_size
 from torchkeel.virtual_gpu import VirtualGpu
 from torchkeel.virtual_gpu.events import KernelLaunch
+from torchkeel.virtual_gpu.seam import is_on_card
 
 if TYPE_CHECKING:
     import torch
@@ -99,7 +100,7 @@ def _compute_on_host(_gpu: VirtualGpu, name: str, _: Kernel, /, *args: Any, **kw
 
 
 def _card_of(tensors: list[torch.Tensor]) -> torch.device:
-    return next(tensor.device for tensor in tensors if tensor.is_cuda)
+    return next(tensor.device for tensor in tensors if is_on_card(tensor))
 
 
 def _serve_paged_state(gpu: VirtualGpu) -> None:

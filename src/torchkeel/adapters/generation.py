@@ -14,6 +14,7 @@ from typing import Any
 from torchkeel.base import patching
 from torchkeel.timing.work import Task
 from torchkeel.virtual_gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import is_on_card
 
 _SHORT_TOKENS = 48  # a generation of no more than this runs whole
 _WHOLE_AT_EACH_END = 4  # tokens
@@ -32,7 +33,7 @@ def install(gpu: VirtualGpu) -> None:
         length = getattr(kwargs.get("generation_config"), "max_length", None) or 0
         tokens = length - input_ids.shape[-1]
         cache = next((each for each in kwargs.values() if _only_grows(each)), None)
-        if tokens <= _SHORT_TOKENS or cache is None or not input_ids.is_cuda:
+        if tokens <= _SHORT_TOKENS or cache is None or not is_on_card(input_ids):
             return original(model, input_ids, *args, **kwargs)
         own_forward = vars(model).get("forward")  # as accelerate's hooks set
         shortcut = _Shortcut(gpu, model.forward, cache, tokens)

@@ -3,9 +3,8 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
-Backend = Literal["cuda", "rocm", "xpu"]
+from torchkeel.hardware.platforms import PLATFORMS, Backend, Platform
 
 FEATURES = (
     "bf16",
@@ -68,9 +67,13 @@ class DeviceProfile:
         return "rocm" if self.architecture.startswith("gfx") else "xpu"
 
     @property
+    def platform(self) -> Platform:
+        return PLATFORMS[self.backend]
+
+    @property
     def device_type(self) -> str:
         """The type of its `torch.device`. ROCm builds of PyTorch say "cuda" too."""
-        return "xpu" if self.backend == "xpu" else "cuda"
+        return self.platform.device_type
 
     @property
     def compute_capability(self) -> tuple[int, int] | None:

@@ -24,7 +24,6 @@ Test = Callable[[Version], bool]
 
 _NVIDIA, _AMD, _INTEL = frozenset({"cuda"}), frozenset({"rocm"}), frozenset({"xpu"})
 _ANY_GPU = _NVIDIA | _AMD | _INTEL
-_VENDORS = {"cuda": "NVIDIA", "rocm": "AMD", "xpu": "Intel"}
 _THOR = {(10, 1), (11, 0)}  # CUDA 13 renumbered it
 _JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), *_THOR}
 
@@ -57,7 +56,7 @@ def _of_either(gpu: Question, cpu: Question) -> Question:
 
 
 def _vendor(gpu: DeviceProfile) -> str:
-    return f"{gpu.product} is an {_VENDORS[gpu.backend]} GPU"
+    return f"{gpu.product} is an {gpu.platform.vendor} GPU"
 
 
 def _present(backends: frozenset[str]) -> Question:

@@ -43,7 +43,7 @@ def virtual_gpu_usages() -> list[dict[str, Any]]:
         return []
     return [
         {
-            "device": f"cuda:{index}",
+            "device": f"{gpu.profile.device_type}:{index}",
             "name": gpu.profile.name,
             "pid": os.getpid(),
             "rank": own_rank(),

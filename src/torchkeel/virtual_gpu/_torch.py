@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchkeel.base import patching
+from torchkeel.virtual_gpu.seam import is_on_card, platform
 
 if TYPE_CHECKING:
     OpOverload = torch._ops.OpOverload[..., Any]
@@ -31,8 +32,8 @@ def set_bindings(bindings: Mapping[str, object]) -> None:
 
 def finish_cuda_module(generators: tuple[Any, ...], properties: Callable[[int], object]) -> None:
     """Set the two names that the real `_cuda_init` adds to `torch.cuda`."""
-    patching.define("torch.cuda:default_generators", generators)
-    patching.define("torch.cuda:_get_device_properties", properties)
+    patching.define(f"torch.{platform().device_type}:default_generators", generators)
+    patching.define(f"torch.{platform().device_type}:_get_device_properties", properties)
 
 
 def guard_truncated_normal(skips: Callable[[torch.Tensor], bool]) -> None:
@@ -95,7 +96,7 @@ def addresses_held_by(module: torch.nn.Module) -> list[int]:
     tables = (vars(module).get(name, {}) for name in ("_parameters", "_buffers"))
     own = (each for table in tables for _, each in table.items() if each is not None)
     plain = (t for each in own for t in plain_tensors_in(each))
-    return [storage_address(t) for t in plain if t.is_cuda and _C._has_storage(t)]
+    return [storage_address(t) for t in plain if is_on_card(t) and _C._has_storage(t)]
 
 
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = (
@@ -174,9 +175,9 @@ def continue_below_backend_select(op: OpOverload, keys: Any, args: Any, kwargs: 
     return op.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
 
 
-def selects_cuda(keys: Any) -> bool:
+def selects_card(keys: Any) -> bool:
     below = keys.remove(_C.DispatchKey.BackendSelect)
-    return bool(below.highestPriorityTypeId() == _C.DispatchKey.CUDA)
+    return bool(below.highestPriorityTypeId() == getattr(_C.DispatchKey, platform().dispatch_key))
 
 
 def is_dispatched(name: str) -> bool:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu.bridge.native import bridge
+from torchkeel.virtual_gpu.seam import is_on_card
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,8 +57,8 @@ class Copy(OperatorCall):
 
     @property
     def direction(self) -> Literal["to_device", "to_host", "within_device", "between_devices"]:
-        if self.source.is_cuda != self.target.is_cuda:
-            return "to_device" if self.target.is_cuda else "to_host"
+        if is_on_card(self.source) != is_on_card(self.target):
+            return "to_device" if is_on_card(self.target) else "to_host"
         return "within_device" if self.source.device == self.target.device else "between_devices"
 
     @property

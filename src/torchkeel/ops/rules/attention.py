@@ -14,6 +14,7 @@ from torchkeel.ops.rules.common import (
     contiguous_copy,
     divide_up,
     is_deterministic,
+    multiprocessors,
     round_up,
     scratch_of,
 )
@@ -47,8 +48,7 @@ def _flash_splits(query: Tensor, batch: int) -> int:
     """To be deterministic, flash gives each block of threads an accumulator of its own."""
     if not is_deterministic(strictly=True):
         return 1
-    card = torch.cuda.get_device_properties(query.device)
-    return divide_up(card.multi_processor_count, max(1, batch * query.size(1)))
+    return divide_up(multiprocessors(query)[0], max(1, batch * query.size(1)))
 
 
 @scratch_of("_scaled_dot_product_flash_attention_backward")

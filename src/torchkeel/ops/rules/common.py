@@ -67,6 +67,14 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
+def multiprocessors(tensor: Tensor) -> tuple[int, int]:
+    """How many the tensor's card has, and how many threads each of them can hold."""
+    card = torch.get_device_module(tensor.device).get_device_properties(tensor.device)
+    if tensor.is_xpu:
+        return card.gpu_subslice_count, card.max_work_group_size
+    return card.multi_processor_count, card.max_threads_per_multi_processor
+
+
 def divide_up(value: int, divisor: int) -> int:
     return -(-value // divisor)
 

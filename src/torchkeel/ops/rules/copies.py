@@ -96,9 +96,9 @@ def transfer(target: Tensor, source: Tensor, non_blocking: bool = False) -> Need
     same_layout = (target.is_contiguous() and source.is_contiguous()) or (
         target.stride() == source.stride() and is_dense(target)
     )
-    if target.is_cuda == source.is_cuda or (same_type and same_layout):
+    if target.is_cpu == source.is_cpu or (same_type and same_layout):
         return
-    on_gpu, on_host = (target, source) if target.is_cuda else (source, target)
+    on_gpu, on_host = (source, target) if target.is_cpu else (target, source)
     if non_blocking and not same_type:  # only then is the type converted on the GPU
         yield target.numel() * on_host.element_size()
     else:

@@ -16,6 +16,7 @@ from torchkeel.ops.rules.common import (
     divide_up,
     is_dense,
     is_deterministic,
+    multiprocessors,
     round_up,
     scratch_of,
 )
@@ -100,7 +101,7 @@ def _sum_by_row(grad: Tensor, indices: Tensor, rows: int, *, may_use_atomics: bo
     yield from (size * index_size for size in (count, count, count, segments, segments, partials))
     threads = round_up(max(width, 1), 32)
     blocks = divide_up(segments * threads, min(threads, 1024))
-    sms = torch.cuda.get_device_properties(grad.device).multi_processor_count
+    sms, _ = multiprocessors(grad)
     is_narrow = blocks < sms * _MAX_ATOMIC_BLOCKS_PER_SM and partials > 4 * blocks
     sum_type = accumulator(grad.dtype)
     if may_use_atomics and is_narrow and not is_deterministic():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkeel.ops.rules.common import Needs, accumulator, divide_up, scratch_of
+from torchkeel.ops.rules.common import Needs, accumulator, divide_up, multiprocessors, scratch_of
 
 Dims = int | Sequence[int] | None
 
@@ -39,10 +39,8 @@ def staging(tensor: Tensor, dims: Dims, partial_size: int, item_size: int | None
 
     per_thread = divide_up(inputs, height * (width if along_fastest else 1))
     grid = outputs if along_fastest else divide_up(outputs // vector, width)
-    card = torch.cuda.get_device_properties(tensor.device)
-    target_grid = card.multi_processor_count * (
-        card.max_threads_per_multi_processor // (width * height)
-    )
+    count, threads_each = multiprocessors(tensor)
+    target_grid = count * (threads_each // (width * height))
     if per_thread < _MAX_VALUES_PER_THREAD or grid > target_grid:
         return
     blocks = max(

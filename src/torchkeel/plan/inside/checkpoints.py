@@ -16,6 +16,7 @@ from torchkeel.adapters import safetensors
 from torchkeel.base import guard, patching
 from torchkeel.base.import_hook import when_imported
 from torchkeel.virtual_gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 
 HOLLOW_FROM_BYTES = 64 << 20
 MAX_BUFFERED_BYTES = 2 << 30  # over the whole plan, for targets that can't be sparse
@@ -101,7 +102,7 @@ class Checkpoints:
         """Even small ones that were computed belong to a run that never was."""
         if not hasattr(data, "device") or data.device.type == "meta":
             return False
-        return data.device.type == "cuda" or self._gpu.holds_invented_values(data)
+        return data.device.type == platform().device_type or self._gpu.holds_invented_values(data)
 
     def _note_hollow(self) -> None:
         self._gpu.findings.guess("weights", "a large checkpoint was saved without its values")

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkeel.base import patching
 from torchkeel.snapshots.model import Frame
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.stacks import current_lines
 
 
@@ -51,7 +52,7 @@ class Steps:
 
         @patching.wrap("torch.autograd:_engine_run_backward")
         def backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            is_on_card = any(type(each) is torch.Tensor and each.is_cuda for each in outputs)
+            is_on_card = any(type(each) is torch.Tensor and is_on_card(each) for each in outputs)
             gradients = original(outputs, *args, **kwargs)
             if is_on_card and not (is_in_backward() or torch.compiler.is_compiling()):
                 self.on_backward()

@@ -1,4 +1,4 @@
-// The bridge fills libtorch's CUDA slots, so that PyTorch takes its own CUDA branches with no
+// The bridge fills libtorch's slots for CUDA or XPU, so that PyTorch takes those branches with no
 // driver. Blocks come from the compiled core. All else is settled in Python, which the bridge
 // reaches through the dispatcher, so that it needs no Python headers and exceptions travel intact.
 #pragma once
@@ -20,7 +20,12 @@ extern "C" void PyGILState_Release(int);
 
 namespace torchkeel {
 
-inline Core* core = nullptr;  // from `plug_in` on
+// These are set by `plug_in`.
+inline Core* core = nullptr;
+inline c10::DeviceType card_type;
+inline c10::DispatchKey card_key;
+
+inline bool is_on_card(const at::Tensor& tensor) { return tensor.device().type() == card_type; }
 
 class Gil {
  public:
@@ -53,9 +58,9 @@ inline c10::OperatorHandle find_operator(const char* name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
 }
 
-// Calls the CUDA kernel of `op`, which is written in Python, unseen by modes and profilers.
+// Calls the card's kernel of `op`, which is written in Python, unseen by modes and profilers.
 inline c10::IValue ask_python(const c10::OperatorHandle& op, torch::jit::Stack arguments) {
-  op.callBoxedForDispatchKey(c10::DispatchKey::CUDA, arguments);
+  op.callBoxedForDispatchKey(card_key, arguments);
   return arguments.empty() ? c10::IValue() : std::move(arguments.front());
 }
 

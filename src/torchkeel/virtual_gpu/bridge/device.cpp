@@ -1,5 +1,6 @@
 // Devices, streams, events and generators. Work is done when its call returns, so nothing waits.
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/detail/XPUHooksInterface.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -20,19 +21,21 @@ constexpr int kStreamsPerPool =
     32;  // as in c10/cuda/CUDAStream.cpp, which also reuses them in turn
 
 c10::DeviceIndex device_count = 1;
-long cuda_version = 0;
-long cudnn_version = 0;
+struct {
+  long cuda, cudnn, miopen;  // 0 for a library that the platform lacks
+} versions;
 
 thread_local c10::DeviceIndex active_device = 0;
 thread_local std::array<c10::StreamId, kMaxDevices> active_streams{};
 
 c10::DeviceIndex checked(c10::DeviceIndex index) {
-  TORCH_CHECK(index < device_count, "CUDA error: invalid device ordinal");
+  TORCH_CHECK(index < device_count, c10::DeviceTypeName(card_type),
+              " error: invalid device ordinal");
   return index < 0 ? active_device : index;
 }
 
 c10::Stream stream_on(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, c10::Device(c10::kCUDA, checked(device.index())), id);
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(card_type, checked(device.index())), id);
 }
 
 // A record or a wait, for events.py. They are queued because autograd and DDP make them under their
@@ -53,15 +56,15 @@ void queue_ordering(Ordering::Kind kind, const c10::Stream& stream, void* event 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   using Clock = std::chrono::steady_clock;
 
-  c10::DeviceType type() const override { return c10::kCUDA; }
+  c10::DeviceType type() const override { return card_type; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count; }
-  c10::Device getDevice() const override { return {c10::kCUDA, active_device}; }
+  c10::Device getDevice() const override { return {card_type, active_device}; }
   void setDevice(c10::Device device) const override { active_device = checked(device.index()); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index() && device.index() < device_count) active_device = device.index();
   }
   c10::Device exchangeDevice(c10::Device device) const override {
-    return {c10::kCUDA, std::exchange(active_device, checked(device.index()))};
+    return {card_type, std::exchange(active_device, checked(device.index()))};
   }
 
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
@@ -85,7 +88,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     queue_ordering(Ordering::kWaitForStream, stream);
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    queue_ordering(Ordering::kWaitForDevice, getStream({c10::kCUDA, index}));
+    queue_ordering(Ordering::kWaitForDevice, getStream({card_type, index}));
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     if (data) core->queue_stream_use(data.get(), stream.id());
@@ -120,7 +123,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 // A seed and an offset, saved in the same sixteen bytes as the state of CUDA's Philox generator.
 struct Generator final : c10::GeneratorImpl {
   explicit Generator(c10::Device device)
-      : c10::GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::CUDA)) {}
+      : c10::GeneratorImpl(device, c10::DispatchKeySet(card_key)) {}
 
   void set_current_seed(uint64_t seed) override { *state = {seed, 0}; }
   uint64_t current_seed() const override { return (*state)[0]; }
@@ -148,7 +151,8 @@ struct Generator final : c10::GeneratorImpl {
 
   // Code that is captured into a CUDA graph switches between states by sharing them.
   void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
-    TORCH_CHECK(other->device().is_cuda(), "Expected a CUDA Generator");
+    TORCH_CHECK(other->device().type() == card_type, "Expected a ", c10::DeviceTypeName(card_type),
+                " Generator");
     state = static_cast<const Generator&>(*other).state;
   }
   c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
@@ -161,21 +165,27 @@ struct Generator final : c10::GeneratorImpl {
   std::shared_ptr<State> state = std::make_shared<State>(State{c10::default_rng_seed_val, 0});
 };
 
-struct Hooks final : at::CUDAHooksInterface {
-  explicit Hooks(at::CUDAHooksArgs) {}
+const at::Generator& generator_of(c10::DeviceIndex index) {
+  static const auto* generators = [] {
+    auto* all = new std::vector<at::Generator>;
+    for (c10::DeviceIndex i = 0; i < device_count; ++i) {
+      all->push_back(at::make_generator<Generator>(c10::Device(card_type, i)));
+      all->back().seed();
+    }
+    return all;
+  }();
+  return (*generators)[checked(index)];
+}
 
+// What libtorch asks of every kind of card.
+template <class Interface>
+struct Hooks : Interface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasCUDA() const override { return true; }
-  bool hasCUDART() const override { return true; }
-  bool hasCuSOLVER() const override { return true; }
-  bool hasCuBLASLt() const override { return true; }
-  long versionCUDART() const override { return cuda_version; }
   std::string showConfig() const override { return "  - A virtual GPU, from torchkeel\n"; }
 
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  int getNumGPUs() const override { return device_count; }
   c10::DeviceIndex deviceCount() const override { return device_count; }
   c10::DeviceIndex current_device() const override { return active_device; }
   c10::DeviceIndex getCurrentDevice() const override { return active_device; }
@@ -183,44 +193,59 @@ struct Hooks final : at::CUDAHooksInterface {
     Guard().synchronizeDevice(index);
   }
 
-  c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
 
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-    return at::make_generator<Generator>(c10::Device(c10::kCUDA, index));
+    return at::make_generator<Generator>(c10::Device(card_type, index));
   }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
-    static const auto* generators = [this] {
-      auto* all = new std::vector<at::Generator>;
-      for (c10::DeviceIndex i = 0; i < device_count; ++i) all->push_back(getNewGenerator(i));
-      for (at::Generator& generator : *all) generator.seed();
-      return all;
-    }();
-    return (*generators)[checked(index)];
+    return generator_of(index);
   }
+};
 
-  bool hasCuDNN() const override { return true; }
-  bool compiledWithCuDNN() const override { return true; }
-  long versionCuDNN() const override { return cudnn_version; }
-  long versionRuntimeCuDNN() const { return cudnn_version; }  // virtual only in newer releases
-  bool supportsDilatedConvolutionWithCuDNN() const override { return true; }
-  bool supportsDepthwiseConvolutionWithCuDNN() const override { return true; }
-  bool supportsBFloat16ConvolutionWithCuDNNv8() const override { return true; }
+struct XpuHooks final : Hooks<at::XPUHooksInterface> {
+  bool hasXPU() const override { return true; }
+  c10::DeviceIndex getNumGPUs() const override { return device_count; }
+};
+
+struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
+  bool hasCUDA() const override { return true; }
+  bool hasCUDART() const override { return true; }
+  bool hasCuSOLVER() const override { return true; }
+  bool hasCuBLASLt() const override { return true; }
+  long versionCUDART() const override { return versions.cuda; }
+  int getNumGPUs() const override { return device_count; }
+  c10::Allocator* getCUDADeviceAllocator() const override { return device_allocator(); }
+
+  bool hasROCM() const override { return versions.miopen; }
+  bool compiledWithMIOpen() const override { return versions.miopen; }
+  long versionMIOpen() const override { return versions.miopen; }
+
+  bool hasCuDNN() const override { return versions.cudnn; }
+  bool compiledWithCuDNN() const override { return versions.cudnn; }
+  long versionCuDNN() const override { return versions.cudnn; }
+  long versionRuntimeCuDNN() const { return versions.cudnn; }  // virtual only in newer releases
+  bool supportsDilatedConvolutionWithCuDNN() const override { return versions.cudnn; }
+  bool supportsDepthwiseConvolutionWithCuDNN() const override { return versions.cudnn; }
+  bool supportsBFloat16ConvolutionWithCuDNNv8() const override { return versions.cudnn; }
   double batchnormMinEpsilonCuDNN() const override { return 0; }
 };
 
+template <class Made, class Registry, class Key>
+void prefer(Registry* registry, Key key) {
+  registry->Register(
+      key, [](auto...) { return std::make_unique<Made>(); }, c10::REGISTRY_PREFERRED);
+}
+
 // DistributedDataParallel refuses a device for which it has no timer.
 struct DdpTimer final : c10d::Timer {
-  explicit DdpTimer(c10::Device) {}
   std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
 };
 
 std::optional<at::Generator> default_generator(int64_t index) {
-  return at::detail::getCUDAHooks().getDefaultGenerator(static_cast<c10::DeviceIndex>(index));
+  return generator_of(static_cast<c10::DeviceIndex>(index));
 }
-
-C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 
 }  // namespace
 
@@ -233,18 +258,24 @@ TORCH_LIBRARY_FRAGMENT(torchkeel_virtual, library) {
 }
 
 // Must come before `torch._C` is loaded, which asks for the hooks once and keeps them.
-TORCHKEEL_EXPORT void torchkeel_plug_in(Core* compiled_core, int devices, long cuda, long cudnn) {
+TORCHKEEL_EXPORT void torchkeel_plug_in(Core* compiled_core, int type, int devices, long cuda,
+                                        long cudnn, long miopen) {
   core = compiled_core;
+  card_type = static_cast<c10::DeviceType>(type);
+  card_key = c10::computeDispatchKey({}, {}, card_type);
   device_count = static_cast<c10::DeviceIndex>(std::min(devices, kMaxDevices));
-  cuda_version = cuda;
-  cudnn_version = cudnn;
-  at::CUDAHooksRegistry()->Register(
-      "CUDAHooks", [](at::CUDAHooksArgs args) { return std::make_unique<Hooks>(args); },
-      c10::REGISTRY_PREFERRED);
-  c10d::TimerRegistry()->Register(
-      c10::kCUDA, [](c10::Device device) { return std::make_unique<DdpTimer>(device); },
-      c10::REGISTRY_PREFERRED);
-  c10::SetAllocator(c10::kCUDA, device_allocator(), /*priority=*/255);
+  versions = {cuda, cudnn, miopen};
+  c10::impl::DeviceGuardImplRegistrar(card_type, new Guard);
+  // PyTorch takes one kind of accelerator, so the wheel's own must go if it is the other.
+  if (card_type == c10::kXPU) {
+    prefer<XpuHooks>(at::XPUHooksRegistry(), "XPUHooks");
+    prefer<at::CUDAHooksInterface>(at::CUDAHooksRegistry(), "CUDAHooks");
+  } else {
+    prefer<CudaHooks>(at::CUDAHooksRegistry(), "CUDAHooks");
+    prefer<at::XPUHooksInterface>(at::XPUHooksRegistry(), "XPUHooks");
+  }
+  prefer<DdpTimer>(c10d::TimerRegistry(), card_type);
+  c10::SetAllocator(card_type, device_allocator(), /*priority=*/255);
 }
 
 TORCHKEEL_EXPORT int torchkeel_current_device() { return active_device; }

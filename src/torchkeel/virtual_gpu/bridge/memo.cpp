@@ -131,7 +131,7 @@ class Key {
 
   static bool is_plain(const at::Tensor& tensor) {
     if (!tensor.has_storage() || tensor.is_nested() || tensor.is_quantized()) return false;
-    return tensor.is_cuda() || (tensor.is_cpu() && tensor.dim() == 0 && !is_invented(tensor));
+    return is_on_card(tensor) || (tensor.is_cpu() && tensor.dim() == 0 && !is_invented(tensor));
   }
 
   // Kernels ask whether `out` is `self`, and refuse arguments that overlap in part.
@@ -255,7 +255,7 @@ class Recipe {
       results.push_back({Result::kArgument, {}, index});
       return true;
     }
-    const bool is_plain = tensor.is_cuda() && tensor.has_storage() && !tensor.is_nested() &&
+    const bool is_plain = is_on_card(tensor) && tensor.has_storage() && !tensor.is_nested() &&
                           !tensor.is_conj() && !tensor.is_neg() && tensor.storage_offset() == 0;
     if (!is_plain) return false;
     Result& made = results.emplace_back(Result{Result::kNewTensor,
@@ -288,8 +288,7 @@ class Recipe {
     c10::Storage storage(c10::Storage::use_byte_size_t(), size, std::move(data), device_allocator(),
                          /*resizable=*/true);
     at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-        std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CUDA),
-        c10::scalarTypeToTypeMeta(result.dtype));
+        std::move(storage), c10::DispatchKeySet(card_key), c10::scalarTypeToTypeMeta(result.dtype));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(result.sizes),
                                                         c10::IntArrayRef(result.strides));
     return tensor;
@@ -356,13 +355,12 @@ struct Memoised final : c10::OperatorKernel {
 
 }  // namespace
 
-// Puts the memo in front of the CUDA kernel that a built-in operator has now.
+// Puts the memo in front of the card's kernel that a built-in operator has now.
 TORCHKEEL_EXPORT void torchkeel_memoise(const char* name, const char* overload) {
   static auto& library =
-      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+      *new torch::Library(torch::Library::IMPL, "aten", card_key, __FILE__, __LINE__);
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  auto memoised =
-      std::make_unique<Memoised>(op.getComputedKernelForDispatchKey(c10::DispatchKey::CUDA));
+  auto memoised = std::make_unique<Memoised>(op.getComputedKernelForDispatchKey(card_key));
   library.impl(c10::toString(op.operator_name()).c_str(),
                torch::CppFunction::makeFromBoxedFunctor(std::move(memoised)));
 }

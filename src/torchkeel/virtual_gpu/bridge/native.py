@@ -7,16 +7,21 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from torchkeel.gpu_core import native
+from torchkeel.virtual_gpu.seam import platform
 
 MAX_DEVICES = 64
+DEVICE_TYPES = {"cuda": 1, "xpu": 12}  # c10::DeviceType
 
 # What the virtual GPU claims on a CPU wheel: the libraries of PyTorch 2.13's default wheel.
 CUDA_VERSION = (13, 0)
 CUDNN_VERSION = (9, 20, 0)
 NCCL_VERSION = (2, 30, 7)  # that of 2.14's
+MIOPEN_VERSION = (3, 5, 0)
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
-    "plug_in": (None, [c_void_p, c_int, c_long, c_long]),
+    "plug_in": (None, [c_void_p, c_int, c_int, c_long, c_long, c_long]),
+    "limit_allocations": (None, [c_size_t]),
+    "use_plugin": (None, [c_void_p, c_void_p]),
     "current_device": (c_int, []),
     "current_stream": (c_int64, [c_int]),
     "set_device": (None, [c_int]),
@@ -50,8 +55,14 @@ def load(torch_folder: Path, library: Path, device_count: int) -> None:
         function = getattr(loaded, f"torchkeel_{name}")
         function.restype, function.argtypes = result, arguments
         setattr(bridge, name, function)
+    library_name = platform().convolutions
     bridge.plug_in(
-        native.core_address(), device_count, cuda_version_number(), cudnn_version_number()
+        native.core_address(),
+        DEVICE_TYPES[platform().device_type],
+        device_count,
+        cuda_version_number(),
+        cudnn_version_number() if library_name == "cuDNN" else 0,
+        miopen_version_number() if library_name == "MIOpen" else 0,
     )
 
 
@@ -67,4 +78,9 @@ def cuda_version_number() -> int:
 
 def cudnn_version_number() -> int:
     major, minor, patch = CUDNN_VERSION
+    return major * 10000 + minor * 100 + patch
+
+
+def miopen_version_number() -> int:
+    major, minor, patch = MIOPEN_VERSION
     return major * 10000 + minor * 100 + patch

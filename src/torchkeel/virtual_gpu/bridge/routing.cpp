@@ -1,4 +1,4 @@
-// CUDA kernels that hand a call to another of the operator's kernels, without entering Python.
+// Kernels that hand a call to another of the operator's kernels, without entering Python.
 #include <ATen/native/transformers/attention.h>
 #include <c10/util/ScopeExit.h>
 
@@ -45,7 +45,7 @@ const char* structured_operator() { return running_structured; }
 
 TORCHKEEL_EXPORT void torchkeel_route(const char* name, const char* route) {
   static auto& library =
-      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+      *new torch::Library(torch::Library::IMPL, "aten", card_key, __FILE__, __LINE__);
   library.impl(name, kernel_for(route));
 }
 

@@ -12,6 +12,7 @@ from torchkeel.timing.work import Arithmetic, Exchange, Pattern, Sweep, Task, Tr
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.events import Collective, Copy, KernelLaunch, OperatorCall
 from torchkeel.virtual_gpu.operators import Call
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.tensors import tensors_in
 
 _INDUCTOR_PREFIXES = ("triton_poi_", "triton_red_", "triton_per_", "triton_for_", "triton_tem_")
@@ -34,7 +35,7 @@ def of_operator(event: OperatorCall) -> Task:
         if operator.traits.foreach or operator.traits.pattern == "foreach":
             work, listed = (Sweep(sum([t.nbytes for t in tensors]), 0, "foreach"),), len(tensors)
         else:
-            layouts = [(t.shape, t.stride(), t.dtype, t.is_cuda) for t in tensors]
+            layouts = [(t.shape, t.stride(), t.dtype, is_on_card(t)) for t in tensors]
             key = operator, call.arguments.get("training"), *layouts
             if not (work := _sweeps.get(key, ())):
                 if len(_sweeps) >= _MAX_CACHED:
@@ -105,7 +106,7 @@ def _sweep(call: Call, tensors: list[Tensor]) -> Sweep:
 
 def _elementwise_pattern(tensors: Sequence[Tensor]) -> Pattern:
     """gpu_kernel_impl, in CUDALoops.cuh, uses wide loads only if all tensors are laid out alike."""
-    on_card = [tensor for tensor in tensors if tensor.is_cuda]
+    on_card = [tensor for tensor in tensors if is_on_card(tensor)]
     if not on_card:
         return "vectorized"
     shape = on_card[0].shape

@@ -10,6 +10,7 @@ from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.compiler.pointers import accesses
 from torchkeel.virtual_gpu.events import KernelLaunch
+from torchkeel.virtual_gpu.seam import is_on_card
 
 
 def describe(kernel: Any, arguments: Mapping[str, Any], grid: Sequence[int] = ()) -> KernelLaunch:
@@ -19,7 +20,7 @@ def describe(kernel: Any, arguments: Mapping[str, Any], grid: Sequence[int] = ()
     for name, value in arguments.items():
         tensors = tensors_in(value)
         for tensor in tensors:
-            if not (tensor.is_cuda or tensor.is_pinned() or not tensor.numel()):
+            if not (is_on_card(tensor) or tensor.is_pinned() or not tensor.numel()):
                 raise ValueError(  # in Triton's own words, which people search for
                     f"Pointer argument ({name}) cannot be accessed from Triton (cpu tensor?)"
                 )

@@ -9,14 +9,15 @@ import hashlib
 import torch
 
 from torchkeel.virtual_gpu.bridge.native import bridge
+from torchkeel.virtual_gpu.seam import card_module
 
 _OFFSET_STEP = 4  # a Philox offset is always a multiple of four
 
 
 def next_seed(generator: torch.Generator | None = None) -> int:
     if generator is None:
-        torch.cuda.init()
-        generator = torch.cuda.default_generators[bridge.current_device()]
+        card_module().init()
+        generator = card_module().default_generators[bridge.current_device()]
     offset = generator.get_offset()
     generator.set_offset(offset + _OFFSET_STEP)
     digest = hashlib.blake2b(f"{generator.initial_seed()} {offset}".encode(), digest_size=4)

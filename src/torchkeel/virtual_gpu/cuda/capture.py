@@ -19,6 +19,7 @@ from torchkeel.virtual_gpu.events import (
     StreamWait,
 )
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.tensors import map_tensors
 
 
@@ -103,7 +104,9 @@ class Capture:
                     "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless "
                     "the CPU tensor is pinned."
                 )
-            call = event.call.with_tensors(lambda t: self._borrow(t) if t.is_cuda else t.detach())
+            call = event.call.with_tensors(
+                lambda t: self._borrow(t) if is_on_card(t) else t.detach()
+            )
             return dataclasses.replace(event, call=call)
         if isinstance(event, OperatorCall):
             call = event.call.with_tensors(self._borrow)
@@ -115,7 +118,7 @@ class Capture:
         return event
 
     def _borrow(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cuda:  # a kernel takes a host scalar by value
+        if not is_on_card(tensor):  # a kernel takes a host scalar by value
             return tensor.detach().clone()
         if tensor.numel():
             self._addresses.add(_torch.storage_address(tensor))

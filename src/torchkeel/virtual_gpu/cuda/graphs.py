@@ -20,6 +20,7 @@ from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.cuda.capture import Capture
 from torchkeel.virtual_gpu.events import GraphReplay
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import card_module
 
 _own_pools = itertools.count(1)
 
@@ -50,7 +51,7 @@ class GraphBase:
                 "This CUDAGraph instance already owns a captured graph. "
                 "To capture a new graph, create a new instance."
             )
-        stream = torch.cuda.current_stream()
+        stream = card_module().current_stream()
         if not stream.stream_id:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         if _current_capture() is not None:
@@ -99,7 +100,7 @@ class GraphBase:
             _torch.without_torch_function(),
             _torch.without_dispatch_modes(),
             torch.no_grad(),
-            torch.cuda.device(capture.device),
+            card_module().device(capture.device),
         ):
             self.gpu.events.emit(GraphReplay(capture.device, capture.events))
 

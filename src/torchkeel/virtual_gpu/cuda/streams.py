@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from torchkeel.virtual_gpu.bridge.native import bridge
+from torchkeel.virtual_gpu.bridge.native import DEVICE_TYPES, bridge
 from torchkeel.virtual_gpu.events import EventStream, HostWait
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import card_module, platform
 
-_CUDA = 1  # c10::DeviceType
+_TYPE = DEVICE_TYPES[platform().device_type]
 _LAST_LOW_PRIORITY_ID = 32  # the bridge's two pools have 32 streams each
 
 
@@ -21,8 +22,8 @@ class StreamBase(torch.Stream):
     def __new__(cls, priority: int = 0, stream_ptr: int | None = None, **ids: int) -> StreamBase:
         if stream_ptr is not None:
             device = bridge.current_device()
-            ids = {"stream_id": stream_ptr, "device_index": device, "device_type": _CUDA}
-        arguments: dict[str, Any] = ids or {"device": "cuda", "priority": priority}
+            ids = {"stream_id": stream_ptr, "device_index": device, "device_type": _TYPE}
+        arguments: dict[str, Any] = ids or {"device": platform().device_type, "priority": priority}
         return super().__new__(cls, **arguments)
 
     def synchronize(self) -> None:
@@ -32,6 +33,8 @@ class StreamBase(torch.Stream):
     @property
     def cuda_stream(self) -> int:
         return self.stream_id
+
+    sycl_queue = cuda_stream
 
     @property
     def priority(self) -> int:
@@ -50,7 +53,7 @@ class EventBase(torch.Event):
     _recorded_at: float | None = None
 
     def __new__(cls, enable_timing: bool = False, **_flags: bool) -> EventBase:
-        arguments: dict[str, Any] = {"device": "cuda"}
+        arguments: dict[str, Any] = {"device": platform().device_type}
         event = super().__new__(cls, **arguments)
         event._timed = enable_timing
         return event
@@ -76,13 +79,15 @@ class EventBase(torch.Event):
     def cuda_event(self) -> int:
         return self.event_id
 
+    sycl_event = cuda_event
+
 
 def bindings(gpu: VirtualGpu) -> dict[str, object]:
     StreamBase.events, EventBase.gpu = gpu.events, gpu
     debug_mode = [0]
 
     def set_stream(stream_id: int, device_index: int, device_type: int) -> None:
-        torch.cuda.set_device(device_index)
+        card_module().set_device(device_index)
         bridge.set_stream(device_index, stream_id)
 
     def checked(device: int) -> int:
@@ -98,9 +103,9 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         "_CudaEventBase": EventBase,
         "_cuda_setStream": set_stream,
         "_cuda_getCurrentRawStream": current_stream,
-        "_cuda_getCurrentStream": lambda device: (current_stream(device), checked(device), _CUDA),
-        "_cuda_getDefaultStream": lambda device: (0, checked(device), _CUDA),
-        "_cuda_getStreamFromExternal": lambda pointer, device: (pointer, checked(device), _CUDA),
+        "_cuda_getCurrentStream": lambda device: (current_stream(device), checked(device), _TYPE),
+        "_cuda_getDefaultStream": lambda device: (0, checked(device), _TYPE),
+        "_cuda_getStreamFromExternal": lambda pointer, device: (pointer, checked(device), _TYPE),
         "_cuda_synchronize": lambda: gpu.events.emit(HostWait(bridge.current_device(), "device")),
         "_cuda_sleep": lambda cycles: None,
         "_cuda_ipc_collect": lambda: None,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchkeel.base import patching
+from torchkeel.virtual_gpu.seam import platform
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -82,7 +83,8 @@ def make_fake_group(make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         group, store = make(**arguments | {"backend": fake, "backend_options": None})
     if not isinstance(group, c10d.ProcessGroup):  # this rank is not in it
         return group, store
-    for device, name in sorted(backends.items(), key=lambda item: item[1] == "nccl"):
+    of_cards = platform().process_group  # it goes last, to become the default
+    for device, name in sorted(backends.items(), key=lambda item: item[1] == of_cards):
         kind = c10d.Backend.backend_type_map.get(name, c10d.ProcessGroup.BackendType.CUSTOM)
         group._register_backend(torch.device(device), kind, backend_of(group, device))
         group._set_default_backend(kind)

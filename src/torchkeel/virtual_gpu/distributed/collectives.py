@@ -19,6 +19,7 @@ from torchkeel.virtual_gpu.distributed.groups import Groups
 from torchkeel.virtual_gpu.distributed.twins import Exchange
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.kernels.registration import guarded, library_for
+from torchkeel.virtual_gpu.seam import is_on_card, platform
 from torchkeel.virtual_gpu.tensors import tensors_in
 
 Tensor = torch.Tensor
@@ -28,7 +29,7 @@ Arguments = dict[str, Any]
 def install(gpu: VirtualGpu, groups: Groups) -> None:
     library, communicators = library_for("c10d"), Communicators(gpu)
     for name in _RULES:
-        for key in ("CPU",) if name == "monitored_barrier_" else ("CPU", "CUDA"):
+        for key in ("CPU",) if name == "monitored_barrier_" else ("CPU", platform().dispatch_key):
             kernel = _kernel(name, key, gpu, groups, communicators)
             library.impl(name, guarded(kernel), key, with_keyset=True, allow_override=True)
     communicators.install()
@@ -37,7 +38,9 @@ def install(gpu: VirtualGpu, groups: Groups) -> None:
 def _kernel(
     name: str, key: str, gpu: VirtualGpu, groups: Groups, communicators: Communicators
 ) -> Callable[..., Any]:
-    real = torch.library.get_kernel(f"c10d::{name}", key)
+    # Its kernel for any device only finds the group's back end, and a wheel may lack the card's.
+    has_own = _dispatch.has_kernel(f"c10d::{name}", key)
+    real = torch.library.get_kernel(f"c10d::{name}", key if has_own else "CPU")
     schema = _dispatch.schema_of(_dispatch.find_overload(f"c10d::{name}"))
     defaults = {each.name: each.default_value for each in schema.arguments}
 
@@ -48,7 +51,7 @@ def _kernel(
             return real.call_boxed(keys, *args)
         assert gpu.values
         _torch.backend_of(group, key.lower())  # a group on NCCL alone refuses host tensors
-        if key == "CUDA":
+        if key != "CPU":
             groups.connect(group)
         elif group.size() > 1 and _receives(name, arguments, group.rank()):
             # What a program reads from the GPU is noted when it does. On the host, we can't tell.
@@ -56,7 +59,7 @@ def _kernel(
         exchange, end = Exchange(group.rank(), group.size()), None
         with _dispatch.without_dispatch_modes(), torch.no_grad():
             results = _RULES[name](exchange, arguments)
-            if key == "CUDA":
+            if key != "CPU":
                 end = communicators.run(name, group, exchange, arguments)
             else:
                 exchange.delivery(gpu.values)(exchange.reads, exchange.writes)
@@ -78,7 +81,7 @@ def _receives(name: str, arguments: Arguments, rank: int) -> bool:
 def _stacked(tensors: list[Tensor]) -> Tensor | None:
     """Tensors of different sizes are sent one by one instead, with no copy."""
     first = tensors[0]
-    if first.is_cuda and all(each.shape == first.shape for each in tensors):
+    if is_on_card(first) and all(each.shape == first.shape for each in tensors):
         return first.new_empty((len(tensors), *first.shape))
     return None
 

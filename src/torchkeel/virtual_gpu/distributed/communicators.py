@@ -21,6 +21,7 @@ from torchkeel.virtual_gpu.distributed.twins import Exchange
 from torchkeel.virtual_gpu.events import Collective
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.kernels.registration import guarded, library_for
+from torchkeel.virtual_gpu.seam import card_module, is_on_card, platform
 from torchkeel.virtual_gpu.tensors import tensors_in
 
 Tensor = torch.Tensor
@@ -37,7 +38,7 @@ class _Results(list[Tensor]):
 
     def wait(self) -> None:
         if self._end is not None:
-            self._end.wait(torch.cuda.current_stream(self._end.device))
+            self._end.wait(card_module().current_stream(self._end.device))
         self._until_wait.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:  # C++ finds a future's tensors by pickling its value
@@ -47,7 +48,7 @@ class _Results(list[Tensor]):
 class _Communicator:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.ranks = _torch.global_ranks(group)
-        self.streams: dict[int, torch.cuda.Stream] = {}  # by device
+        self.streams: dict[int, torch.Stream] = {}  # by device
 
 
 class Communicators:
@@ -59,7 +60,7 @@ class Communicators:
 
     def install(self) -> None:
         patching.wrap("torch.distributed:Work.wait")(_wait_for_work)
-        real = torch.library.get_kernel("_c10d_functional::wait_tensor", "CUDA")
+        real = torch.library.get_kernel("_c10d_functional::wait_tensor", platform().dispatch_key)
 
         def wait_tensor(keys: Any, tensor: Tensor) -> Any:
             results = self._running.pop(_dispatch.storage_address(tensor), None)
@@ -68,7 +69,7 @@ class Communicators:
             return real.call_boxed(keys, tensor)
 
         library = library_for("_c10d_functional")
-        library.impl("wait_tensor", guarded(wait_tensor), "CUDA", with_keyset=True)
+        library.impl("wait_tensor", guarded(wait_tensor), platform().dispatch_key, with_keyset=True)
 
     def run(
         self, name: str, group: dist.ProcessGroup, exchange: Exchange, arguments: dict[str, Any]
@@ -77,12 +78,12 @@ class Communicators:
         assert self._gpu.values
         communicator = self._communicator(group)
         sides = [list(tensors_in(value)) for value in arguments.values()]
-        device = next(tensor.device for side in sides for tensor in side if tensor.is_cuda)
-        stream = current = torch.cuda.current_stream(device)
+        device = next(tensor.device for side in sides for tensor in side if is_on_card(tensor))
+        stream = current = card_module().current_stream(device)
         is_async = arguments.get("async_op", True)  # send and recv have no such option
         if is_async:
             if device.index not in communicator.streams:
-                communicator.streams[device.index] = torch.cuda.Stream(device)
+                communicator.streams[device.index] = card_module().Stream(device)
             stream = communicator.streams[device.index]
             stream.wait_stream(current)
         deliver = exchange.delivery(self._gpu.values)

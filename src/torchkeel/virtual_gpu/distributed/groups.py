@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from torchkeel.virtual_gpu.distributed import _torch
+from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.findings import Findings
 
 # Only another thread of this process could set the key that a program waits for.
@@ -46,14 +47,15 @@ class Groups:
         if group in self._connected or group.size() == 1:
             return
         live = _torch.live_groups()
-        if group in live and "cuda:nccl" in dist.get_backend_config(group):
+        of_cards = f"{platform().device_type}:{platform().process_group}"
+        if group in live and of_cards in dist.get_backend_config(group):
             self._connected = {group, *self._connected.intersection(live)}
             self.most_communicators = max(self.most_communicators, len(self._connected))
 
     def _is_ours(self, backend: str | None) -> bool:
         if self._every_backend or self.simulates(None):
             return True
-        return "nccl" in _torch.backends_by_device(backend).values()
+        return platform().process_group in _torch.backends_by_device(backend).values()
 
     def _initialise(self, initialise: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         if dist.is_initialized() or not self._is_ours(arguments["backend"]):

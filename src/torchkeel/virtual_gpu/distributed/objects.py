@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from torchkeel.virtual_gpu.distributed import _torch
 from torchkeel.virtual_gpu.distributed.groups import Groups
+from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.findings import Findings
 
 Arguments = dict[str, Any]
@@ -32,7 +33,7 @@ class _Objects:
             group: Any = call["group"] or dist.group.WORLD
             if not self._groups.simulates(group):
                 return original(**call)
-            if _torch.object_device(group) == "cuda":
+            if _torch.object_device(group) == platform().device_type:
                 self._groups.connect(group)
             return rule(group, call)
 
@@ -66,10 +67,13 @@ class _Objects:
 
     def _copies(self, group: dist.ProcessGroup, value: object, stacked: bool = False) -> list[Any]:
         data, size = pickle.dumps(value), group.size()
-        if _torch.object_device(group) == "cuda":
+        if _torch.object_device(group) == platform().device_type:
             # For a moment the GPU holds the input, the outputs, and NCCL's stacked copy of those.
             counts = (1, size, size * stacked)
-            [torch.empty(n * len(data), dtype=torch.uint8, device="cuda") for n in counts]
+            [
+                torch.empty(n * len(data), dtype=torch.uint8, device=platform().device_type)
+                for n in counts
+            ]
         if size > 1:
             self._findings.guess("value", "objects from other ranks, taken to equal this rank's")
         return [pickle.loads(data) for _ in range(size)]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.values import (
     BLANK,
     INVENTED,
@@ -96,7 +97,7 @@ class _Twins:
             values.mark(target, INVENTED if values.within_budget([target], []) else BLANK)
 
     def receive(self, target: Tensor) -> None:
-        if not target.is_cuda:
+        if not is_on_card(target):
             leave_unwritten(target)
         self._values.mark(target, BLANK)
 
@@ -106,7 +107,7 @@ class _Twins:
             return
         state = values.state(source)
         is_real_on_host = source.is_cpu and state is None
-        if source.is_cuda and values.is_blank(source):
+        if is_on_card(source) and values.is_blank(source):
             values.mark(target, state)
         elif not (source.numel() and (is_real_on_host or values.within_budget([source], [target]))):
             self.receive(target)

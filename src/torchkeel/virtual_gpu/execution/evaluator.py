@@ -13,6 +13,7 @@ from torchkeel.virtual_gpu.events import Copy, Event, Launch, OperatorCall
 from torchkeel.virtual_gpu.execution import upper_bounds
 from torchkeel.virtual_gpu.execution.invention import invent
 from torchkeel.virtual_gpu.operators import Call, Operator
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.findings import Findings
 from torchkeel.virtual_gpu.state.values import (
     BLANK,
@@ -41,7 +42,7 @@ class Evaluator(ABC):
         self.findings = findings
 
     def on_run(self, event: Event) -> None:
-        if isinstance(event, Copy) and not event.target.is_cuda:
+        if isinstance(event, Copy) and not is_on_card(event.target):
             self._copy_to_host(event.source, event.target)
         elif isinstance(event, OperatorCall) and not event.has_values:
             self._settle_call(event.call, event.results)

@@ -20,6 +20,7 @@ from torchkeel.virtual_gpu.execution import shapes, upper_bounds
 from torchkeel.virtual_gpu.execution.evaluator import Evaluator
 from torchkeel.virtual_gpu.execution.shapes import Layout, NoShapeRule, Shapes
 from torchkeel.virtual_gpu.operators import Call
+from torchkeel.virtual_gpu.seam import card_device, is_on_card, platform
 from torchkeel.virtual_gpu.state.activity import Activity
 from torchkeel.virtual_gpu.state.values import host_view
 from torchkeel.virtual_gpu.tensors import map_tensors, tensors_in
@@ -121,7 +122,7 @@ def count_activity(event: Event) -> None:
     else:
         return
     kernels = int(not isinstance(event, Copy | Collective))
-    to_host = event.target.nbytes if isinstance(event, Copy) and not event.target.is_cuda else 0
+    to_host = event.target.nbytes if isinstance(event, Copy) and not is_on_card(event.target) else 0
     fingerprint = hash((name, *[(each.dtype, each.shape) for each in tensors])) % 2**64
     native.count(Activity(kernels, kernels * _torch.is_in_backward(), to_host, fingerprint))
 
@@ -133,7 +134,7 @@ def _place(call: Call, layouts: Any, device: int) -> Any:
         returned = call.operator.returned
         if len(returned) > 1:
             layouts = tuple(None if name else each for name, each in zip(returned, layouts))  # noqa: B905
-        return shapes.allocate(layouts, torch.device("cuda", device))
+        return shapes.allocate(layouts, card_device(device))
     for name, layout in zip(names, layouts if len(names) > 1 else [layouts], strict=True):
         if isinstance(layout, Layout) and call[name].shape != layout.size:
             call[name].resize_(layout.size)
@@ -146,15 +147,15 @@ def _common_device(call: Call) -> int:
     devices = set(map(_device_index, tensors))
     if len(devices) == 1 and -1 not in devices and generator is None:
         return devices.pop()
-    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    device = next((tensor.device for tensor in tensors if is_on_card(tensor)), None)
     if device is None:
-        index = torch.device(call.arguments.get("device") or "cuda").index
+        index = torch.device(call.arguments.get("device") or platform().device_type).index
         return bridge.current_device() if index is None else index
-    if generator is not None and operator.is_builtin and generator.device.type != "cuda":
-        raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
+    if generator is not None and operator.is_builtin and generator.device.type != device.type:
+        raise RuntimeError(f"Expected a '{device.type}' device type for generator but found 'cpu'")
     if operator.is_builtin and not operator.traits.mixes_devices:
         for tensor in tensors:
-            if tensor.device != device and (tensor.is_cuda or tensor.dim()):
+            if tensor.device != device and (is_on_card(tensor) or tensor.dim()):
                 raise RuntimeError(
                     "Expected all tensors to be on the same device, but found at least two "
                     f"devices, {device} and {tensor.device}! (when calling {operator.name})"

@@ -10,6 +10,7 @@ from torchkeel.gpu_core import native
 from torchkeel.ops.rules.common import TORCH_RELEASE
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.events import Event, OperatorCall
+from torchkeel.virtual_gpu.seam import card_device
 from torchkeel.virtual_gpu.state.memory import Memory
 
 # parseChosenWorkspaceSize, in aten/src/ATen/cuda/CublasHandlePool.cpp
@@ -30,7 +31,7 @@ class Scratch:
         """Allocate an operator's scratch memory, and free it again."""
         if not isinstance(event, OperatorCall) or event.call.operator.entry.scratch.rule is None:
             return
-        device, held = torch.device("cuda", event.device), []
+        device, held = card_device(event.device), []
         for need in event.call.apply(event.call.operator.entry.scratch.needs):
             if need is not ops.CUBLAS_WORKSPACE:
                 held.append(torch.empty(need, dtype=torch.uint8, device=device))

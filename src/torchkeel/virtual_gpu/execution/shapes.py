@@ -12,6 +12,7 @@ import torch
 
 from torchkeel.virtual_gpu import _torch, cpu_kernels
 from torchkeel.virtual_gpu.operators import Call, Operator
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.findings import Findings
 from torchkeel.virtual_gpu.state.stacks import current_lines
 from torchkeel.virtual_gpu.tensors import map_tensors
@@ -105,12 +106,12 @@ def _runs_on_meta(operator: Operator) -> bool:
 
 
 def _to_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return Layout.of(tensor).allocate("meta") if tensor.is_cuda else tensor
+    return Layout.of(tensor).allocate("meta") if is_on_card(tensor) else tensor
 
 
 def _signature(value: Any) -> object:
     if isinstance(value, torch.Tensor):
-        if value.is_cuda:
+        if is_on_card(value):
             return value.shape, value.stride(), value.dtype
         return value.dtype, repr(value.tolist()) if value.numel() <= 1024 else object()
     if isinstance(value, (list, tuple)):

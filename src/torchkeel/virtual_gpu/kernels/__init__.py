@@ -1,4 +1,4 @@
-"""Gives every operator a CUDA kernel, the same on a CPU wheel and on a CUDA wheel."""
+"""Gives every operator a kernel for the card, the same on a CPU wheel and on a CUDA wheel."""
 
 import functools
 import itertools
@@ -32,6 +32,7 @@ from torchkeel.virtual_gpu.kernels import (
 )
 from torchkeel.virtual_gpu.kernels.registration import Kernel, guarded, library_for
 from torchkeel.virtual_gpu.operators import Call, find_operator
+from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.values import Values
 
 # PyTorch would copy a lazily conjugated tensor before handing it to these operators of the bridge.
@@ -57,25 +58,25 @@ def install(gpu: VirtualGpu) -> None:
     _torch.silence_override_warning()
     bridge.register_storage_kernels()
     bridge.route_attention_choice()
-    aten = library_for("aten")
+    aten, key = library_for("aten"), platform().dispatch_key
     routed = {name: route for name, route in routes.choose().items() if name not in handwritten}
     for name, route in routed.items():
         if route == "python":
-            aten.impl(name, guarded(_generic(name, executor)), "CUDA", allow_override=True)
+            aten.impl(name, guarded(_generic(name, executor)), key, allow_override=True)
         elif route == "foreach":
-            aten.impl(name, guarded(foreach.kernel(name, gpu.events)), "CUDA", allow_override=True)
+            aten.impl(name, guarded(foreach.kernel(name, gpu.events)), key, allow_override=True)
         else:
             bridge.route(name.encode(), route.encode())
     for name, kernel in handwritten.items():
-        aten.impl(name, guarded(kernel), "CUDA", allow_override=True)
+        aten.impl(name, guarded(kernel), key, allow_override=True)
     recurrent.install(aten)
     layouts.install(aten, gpu.findings)
     own = library_for("torchkeel_virtual")
-    own.impl("clear_obstacle", gpu.memory.clear_obstacle, "CUDA")
-    own.impl("deliver_orderings", guarded(gpu.events.flush), "CUDA")
-    own.impl("elapsed_time", functools.partial(_elapsed_time, gpu), "CUDA")
-    for name, key in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
-        own.impl(name, torch.library.fallthrough_kernel, key)
+    own.impl("clear_obstacle", gpu.memory.clear_obstacle, key)
+    own.impl("deliver_orderings", guarded(gpu.events.flush), key)
+    own.impl("elapsed_time", functools.partial(_elapsed_time, gpu), key)
+    for name, lazy in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
+        own.impl(name, torch.library.fallthrough_kernel, lazy)
     if not gpu.compute_values:
         gpu.start_clock()
         host.install(own, values, gpu.findings)

@@ -11,6 +11,7 @@ from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.execution.executor import Executor
 from torchkeel.virtual_gpu.kernels.registration import guarded, library_for
 from torchkeel.virtual_gpu.operators import Call, find_operator
+from torchkeel.virtual_gpu.seam import platform
 
 # PyTorch's own, whose kernels are made of built-in operators or go to a process group.
 _TRUSTED = {
@@ -27,7 +28,7 @@ def install(executor: Executor) -> None:
 
     def intercept(name: str) -> None:
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if _torch.selects_cuda(keys) and not _runs_as_written(name, executor):
+            if _torch.selects_card(keys) and not _runs_as_written(name, executor):
                 return run(name, args, kwargs)
             op = _torch.find_overload(name)
             return _torch.continue_below_backend_select(op, keys, args, kwargs)
@@ -48,11 +49,12 @@ def install(executor: Executor) -> None:
 
 def _runs_as_written(name: str, executor: Executor) -> bool:
     """Whether the operator's own kernel should run, since it only calls other operators."""
-    has_own = _torch.has_kernel(name, "CUDA")
+    key = platform().dispatch_key
+    has_own = _torch.has_kernel(name, key)
     if _torch.has_kernel(name, "CompositeImplicitAutograd") and not has_own:
         return True
     if _torch.is_triton_op(name):  # its Triton kernels are followed as launches
         return True
     if not executor.evaluator.computes_everything or _torch.has_kernel(name, "CPU"):
         return False
-    return _torch.has_python_kernel(name, "CUDA" if has_own else "CompositeExplicitAutograd")
+    return _torch.has_python_kernel(name, key if has_own else "CompositeExplicitAutograd")

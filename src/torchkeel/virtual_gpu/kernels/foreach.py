@@ -10,6 +10,7 @@ from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.events import EventStream, OperatorCall
 from torchkeel.virtual_gpu.kernels.registration import Kernel
 from torchkeel.virtual_gpu.operators import Call, find_operator
+from torchkeel.virtual_gpu.seam import is_on_card
 
 
 def kernel(name: str, events: EventStream) -> Kernel:
@@ -34,7 +35,7 @@ def kernel(name: str, events: EventStream) -> Kernel:
 def _takes_fast_route(call: Call, lists: list[list[torch.Tensor]]) -> bool:
     """can_use_fast_route, in ForeachUtils.h, for floats. The loop reports any mistake."""
     first = lists[0]
-    if not first or not first[0].is_cuda or not first[0].is_floating_point():
+    if not first or not is_on_card(first[0]) or not first[0].is_floating_point():
         return False
     device, dtype = first[0].get_device(), first[0].dtype
     for value in call.arguments.values():

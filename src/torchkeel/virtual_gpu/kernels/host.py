@@ -10,6 +10,7 @@ import torch
 
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
+from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.findings import Findings
 from torchkeel.virtual_gpu.state.stacks import program_frames
 from torchkeel.virtual_gpu.state.values import BLANK, SMALL_BYTES, Values, leave_unwritten
@@ -39,7 +40,7 @@ def install(library: torch.library.Library, values: Values, findings: Findings) 
 
     # It draws until every element is in range, which zeros may never be.
     _torch.guard_truncated_normal(skips_sampling)
-    library.impl("skip_host_write", skip_host_write, "CUDA")
+    library.impl("skip_host_write", skip_host_write, platform().dispatch_key)
     bridge.skip_large_host_writes()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchkeel.virtual_gpu import _torch
+from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.findings import Findings
 
 # The CPU kernels of these only handle a sparse tensor's parts, on whatever device those are.
@@ -32,9 +33,10 @@ def install(aten: torch.library.Library, findings: Findings) -> None:
 
     for layout, prefixes in _PREFIXES.items():
         on_host = _torch.names_with_kernel(f"{layout}CPU")
+        on_card = layout + platform().dispatch_key
         is_sparse = layout.startswith("Sparse")
         reason = "only dense tensors are modelled" + "; sparse ones can just be stored" * is_sparse
-        for name in on_host | _torch.names_with_kernel(f"{layout}CUDA"):
+        for name in on_host | _torch.names_with_kernel(on_card):
             family = name.removeprefix("aten::").partition(".")[0]
             if is_sparse and family in _HANDLE_PARTS and name in on_host:
                 kernel = functools.partial(_as_on_host, name, f"{layout}CPU")
@@ -42,7 +44,7 @@ def install(aten: torch.library.Library, findings: Findings) -> None:
                 kernel = functools.partial(refuse, name, reason)
             else:
                 continue
-            aten.impl(name, kernel, f"{layout}CUDA", allow_override=True)
+            aten.impl(name, kernel, on_card, allow_override=True)
 
 
 def _as_on_host(name: str, key: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,13 +4,15 @@ from torchkeel import ops
 from torchkeel.ops.entries import traits_of
 from torchkeel.ops.traits import Traits
 from torchkeel.virtual_gpu import _torch
+from torchkeel.virtual_gpu.seam import platform
 
 _PLAIN = Traits()
 
 
 def choose() -> dict[str, str]:
     """How to serve each built-in operator that needs a CUDA kernel or has a real one."""
-    cpu, cuda = _torch.names_with_kernel("CPU"), _torch.names_with_kernel("CUDA")
+    cpu = _torch.names_with_kernel("CPU")
+    on_card = _torch.names_with_kernel(platform().dispatch_key)
     structured = _torch.names_with_kernel("CompositeExplicitAutogradNonFunctional")
     explicit = _torch.names_with_kernel("CompositeExplicitAutograd")
     composite = structured | explicit | _torch.names_with_kernel("CompositeImplicitAutograd")
@@ -29,6 +31,6 @@ def choose() -> dict[str, str]:
             chosen[name] = "structured"
         elif name in cpu or name not in composite:
             chosen[name] = "python"
-        elif name in cuda:  # such as the rarer foreach operators, whose loop allocates the same
+        elif name in on_card:  # such as the rarer foreach operators, whose loop allocates the same
             chosen[name] = "composite"
     return chosen

@@ -9,6 +9,7 @@ from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.events import Copy, HostWait
 from torchkeel.virtual_gpu.execution.executor import Executor
 from torchkeel.virtual_gpu.operators import Call, find_operator
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.memory import Memory
 from torchkeel.virtual_gpu.state.values import dtype_name
 
@@ -38,12 +39,12 @@ def kernels(executor: Executor, memory: Memory) -> dict[str, Callable[..., Any]]
         if source.shape != target.shape:
             source.expand(target.shape)  # raises if it can't be broadcast
         call = Call(find_operator("aten::copy_"), (target, source, non_blocking), {})
-        device = (target if target.is_cuda else source).device.index
-        if target.is_cuda:
+        device = (target if is_on_card(target) else source).device.index
+        if is_on_card(target):
             executor.run(call)
         else:
             events.emit(Copy(device, call, None))
-        if target.is_cuda != source.is_cuda and not non_blocking and target.numel():
+        if is_on_card(target) != is_on_card(source) and not non_blocking and target.numel():
             events.emit(HostWait(device, "stream"))
         return target
 

@@ -189,11 +189,13 @@ class Memory:
 
     def _make_allocators(self, settings: Settings | None) -> list[CachingAllocator]:
         # By age, because the system's choice of addresses must not change a result.
-        by_age = TieBreak.SEGMENT_AGE
-        return [
-            CachingAllocator(self._driver, settings, device=n, tie_break=by_age, sites=self._sites)
-            for n in range(self._device_count)
-        ]
+        make = functools.partial(
+            CachingAllocator,
+            backend=self.profile.platform.device_type,
+            tie_break=TieBreak.SEGMENT_AGE,
+            sites=self._sites,
+        )
+        return [make(self._driver, settings, device=n) for n in range(self._device_count)]
 
     def _describe_stack(self, number: int) -> None:
         """Stacks that differ only within their lines are one site."""

@@ -19,6 +19,7 @@ from torchkeel.gpu_core import native
 from torchkeel.ops.rules.common import is_dense
 from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge.native import bridge
+from torchkeel.virtual_gpu.seam import is_on_card
 
 SMALL_BYTES = 1 << 20
 INDEX_BYTES = 64 << 20  # for one mask or one tensor of indices
@@ -47,7 +48,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def host_view(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes."""
-    return _host_view(tensor) if tensor.is_cuda else tensor
+    return _host_view(tensor) if is_on_card(tensor) else tensor
 
 
 _host_view = torch.ops.torchkeel_virtual.host_view.default
@@ -70,7 +71,7 @@ class Values:
 
     def state(self, tensor: torch.Tensor) -> Unknown | None:
         """None if the tensor's values are known."""
-        if tensor.is_cuda:
+        if is_on_card(tensor):
             unknown = self._states[native.value_state(_torch.storage_address(tensor))]
             return unknown if unknown and tensor.numel() else None
         if self.reached_host and torch.ops.torchkeel_virtual.is_invented.default(tensor):
@@ -121,7 +122,7 @@ class Values:
 
     def mark(self, tensor: torch.Tensor, state: Unknown | None) -> None:
         """Note what was written to `tensor`. A storage is as unknown as its least known part."""
-        if not tensor.is_cuda:
+        if not is_on_card(tensor):
             if state is not None:
                 self.reached_host = True
                 guard.note_invented_tensor()

@@ -12,6 +12,7 @@ import torch
 from torchkeel.gpu_allocator.snapshots import ALLOCATED
 from torchkeel.gpu_core import native
 from torchkeel.virtual_gpu import VirtualGpu, _torch, events
+from torchkeel.virtual_gpu.seam import card_device, is_on_card
 from torchkeel.virtual_gpu.tensors import tensors_in
 
 Site = int  # the identity of an allocation's stack
@@ -56,7 +57,7 @@ class Gathering:
                 self._watch.enter_context(self._gpu.events.watching(self._pad_results))
             self._padded[address] = native.block_at(address)
             with _torch.without_dispatch_modes():
-                where = torch.device("cuda", device)
+                where = card_device(device)
                 self._paddings[address] = torch.empty(size, dtype=torch.uint8, device=where)
 
     def _pad_results(self, event: events.Event) -> None:
@@ -77,14 +78,14 @@ class Gathering:
                 size = sum(size for _, size in padded)
             else:
                 size = max(size * result.nbytes // each.nbytes for each, size in padded)
-            if result.is_cuda:
+            if is_on_card(result):
                 self._pad(_torch.storage_address(result), event.device, size)
             else:
                 self.bytes_to_host += size
 
     def _padding_of(self, tensor: torch.Tensor) -> int:
         """A small slice, such as one batch of all the embeddings, is the same in the real run."""
-        address = _torch.storage_address(tensor) if tensor.is_cuda else 0
+        address = _torch.storage_address(tensor) if is_on_card(tensor) else 0
         padding = self._paddings.get(address)
         if padding is None or 2 * tensor.nbytes < self._gpu.memory.requested(address):
             return 0

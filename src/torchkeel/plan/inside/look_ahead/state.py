@@ -22,6 +22,7 @@ from torchkeel.analysis.origins import Owner
 from torchkeel.plan.inside.look_ahead import frames
 from torchkeel.plan.inside.look_ahead.survey import Size, parts_of
 from torchkeel.virtual_gpu import _torch
+from torchkeel.virtual_gpu.seam import card_device, is_on_card
 
 Path = tuple[Any, ...]
 
@@ -98,7 +99,7 @@ class State:
             elif series.identity is not int:
                 arrays = _arrays_in(_tail(node.value, gain))
                 found.on_card += _bytes_on_card(arrays, are_listed=not _is_array(node.value))
-                found.on_host += sum(e.nbytes for e in arrays if not getattr(e, "is_cuda", False))
+                found.on_host += sum(e.nbytes for e in arrays if not is_on_card(e))
                 found.has_graphs |= any(getattr(each, "grad_fn", None) for each in arrays)
         return found
 
@@ -118,7 +119,7 @@ class State:
                 changes.append((node, value + int(gain[0]) * periods))
             elif isinstance(value, list | deque):
                 arrays = _arrays_in(tail := _tail(value, gain))
-                holder = [each for each in arrays if getattr(each, "is_cuda", False)]
+                holder = [each for each in arrays if is_on_card(each)]
                 if holder and hidden is not None:
                     memory = _allocate(_bytes_on_card(arrays, are_listed=True), periods) + rest
                     weakref.finalize(holder[0], memory.clear).atexit = False
@@ -274,7 +275,7 @@ def _bytes_on_card(arrays: list[Any], *, are_listed: bool) -> Counter[int]:
     """A slice in a list keeps its whole storage. The end of a growing tensor is only itself."""
     storages: dict[tuple[int, int], int] = {}
     for each in arrays:
-        for tensor in _torch.plain_tensors_in(each) if getattr(each, "is_cuda", False) else ():
+        for tensor in _torch.plain_tensors_in(each) if is_on_card(each) else ():
             size = (
                 max(tensor.untyped_storage().nbytes(), _MIN_BLOCK) if are_listed else tensor.nbytes
             )
@@ -290,7 +291,7 @@ def _allocate(sizes: Counter[int], times: int) -> list[torch.Tensor]:
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
         return [
             torch.empty(
-                size * ((times + piece) // pieces), dtype=torch.uint8, device=f"cuda:{card}"
+                size * ((times + piece) // pieces), dtype=torch.uint8, device=card_device(card)
             )
             for card, size in (+sizes).items()
             for piece in range(pieces)

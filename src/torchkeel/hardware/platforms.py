@@ -1,0 +1,63 @@
+"""What sets each vendor's cards apart, as far as data can say it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Backend = Literal["cuda", "rocm", "xpu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    backend: Backend
+    vendor: str
+    """In lower case, it is also the name of its folder in virtual_gpu/vendors."""
+    device_type: Literal["cuda", "xpu"]
+    """That of a `torch.device`. It also chooses the caching allocator and the Python module."""
+    process_group: str
+    """The back end of `torch.distributed` that serves the cards."""
+    visible_devices: tuple[str, ...]
+    """The environment variables that hide cards from a process."""
+    runtime: str
+    """This and the next two are the names of its libraries, for reports."""
+    convolutions: str
+    collectives: str
+    is_timed: bool = False
+    """Whether the model of time was fitted to, and checked on, this vendor's cards."""
+
+    @property
+    def dispatch_key(self) -> str:
+        return self.device_type.upper()
+
+
+NVIDIA = Platform(
+    backend="cuda",
+    vendor="NVIDIA",
+    device_type="cuda",
+    process_group="nccl",
+    visible_devices=("CUDA_VISIBLE_DEVICES",),
+    runtime="CUDA",
+    convolutions="cuDNN",
+    collectives="NCCL",
+    is_timed=True,
+)
+AMD = Platform(
+    backend="rocm",
+    vendor="AMD",
+    device_type="cuda",
+    process_group="nccl",
+    visible_devices=("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    runtime="HIP",
+    convolutions="MIOpen",
+    collectives="RCCL",
+)
+INTEL = Platform(
+    backend="xpu",
+    vendor="Intel",
+    device_type="xpu",
+    process_group="xccl",
+    visible_devices=("ZE_AFFINITY_MASK",),
+    runtime="Level Zero",
+    convolutions="oneDNN",
+    collectives="XCCL",
+)
+PLATFORMS = {platform.backend: platform for platform in (NVIDIA, AMD, INTEL)}
