@@ -52,9 +52,9 @@ class Steps:
 
         @patching.wrap("torch.autograd:_engine_run_backward")
         def backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            is_on_card = any(type(each) is torch.Tensor and is_on_card(each) for each in outputs)
+            uses_card = any(type(each) is torch.Tensor and is_on_card(each) for each in outputs)
             gradients = original(outputs, *args, **kwargs)
-            if is_on_card and not (is_in_backward() or torch.compiler.is_compiling()):
+            if uses_card and not (is_in_backward() or torch.compiler.is_compiling()):
                 self.on_backward()
                 if not self.has_optimizer:
                     self.count += 1
