@@ -101,9 +101,18 @@ def test_every_kind_of_schedule_fires_at_its_own_step(tmp_path):
     for line in result.stdout.splitlines():
         first.setdefault(*line.split(maxsplit=1))
     assert first == {
-        **{"a": "700", "b": "1900", "late": "3150", "milestone": "1234", "countdown": "2221"},
-        **{"helper": "4099", "nested": "8100", "for": "9999", "while": "3000000"},
-        **{"inline": "77 76", "both": "300 50", "epochs": "499 99"},
+        "a": "700",
+        "b": "1900",
+        "late": "3150",
+        "milestone": "1234",
+        "countdown": "2221",
+        "helper": "4099",
+        "nested": "8100",
+        "for": "9999",
+        "while": "3000000",
+        "inline": "77 76",
+        "both": "300 50",
+        "epochs": "499 99",
     }
     assert result.json["verdict"] == "fits"
     assert result.all_steps == 10_000 + 3_000_000 + 500 * 100
@@ -175,8 +184,12 @@ def test_the_largest_item_runs_whatever_the_loop_reads(tmp_path):
     for name, length in map(str.split, result.stdout.splitlines()):
         found[name] = max(found.get(name, 0), int(length))
     assert found == {
-        **{"text": 31, "number": 32, "generator": 33, "next": 34},
-        **{"trimmed": 35, "curriculum": 37},
+        "text": 31,
+        "number": 32,
+        "generator": 33,
+        "next": 34,
+        "trimmed": 35,
+        "curriculum": 37,
     }
     assert result.json["verdict"] == "fits"
 

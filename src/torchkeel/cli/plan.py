@@ -56,8 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--look-ahead",
         metavar="SECONDS",
         type=options.typed(options.parse_count),
-        help="how long to search each DataLoader for its largest batch "
+        help="how long to search each loop's data for its largest batch "
         f"(default: {LOOK_AHEAD_SECONDS:g})",
+    )
+    parser.add_argument(
+        "--total-steps",
+        metavar="N",
+        type=options.typed(options.parse_count),
+        help="the whole job's optimizer steps, for its time and cost, where the plan can't tell",
     )
     parser.add_argument(
         "--world-size",
@@ -150,6 +156,7 @@ def _question(arguments: argparse.Namespace) -> Question:
         allow_writes=arguments.allow_writes,
         stdout=2 if STDOUT in outputs else None,
         rank=arguments.rank,
+        total_steps=arguments.total_steps,
     )
     return Question(
         request,

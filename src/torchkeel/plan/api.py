@@ -21,6 +21,8 @@ def make_plan(
     *,
     steps: int | Literal["all"] | None = None,
     look_ahead: float = LOOK_AHEAD_SECONDS,
+    total_steps: int | None = None,
+    price_per_hour: float | None = None,
     world_size: int | None = None,
     rank: int = 0,
     cards: int = 1,
@@ -35,7 +37,7 @@ def make_plan(
     arguments are that command's options. Several threads may call this at once.
     """
     counts = {"steps": None if steps == "all" else steps, "world_size": world_size, "cards": cards}
-    for name, value in counts.items():
+    for name, value in (counts | {"total_steps": total_steps}).items():
         if value is not None and not (isinstance(value, int) and value > 0):
             raise UsageError(f"{name} must be a whole number above 0, not {value!r}")
     if not (isinstance(rank, int) and rank >= 0):
@@ -53,6 +55,8 @@ def make_plan(
         rank=rank,
         world_size=world_size,
         cards=cards,
+        price_per_hour=price_per_hour,
+        total_steps=total_steps,
     )
     request.check()
     return planner.make_plan(request)

@@ -29,6 +29,8 @@ class LoaderCoverage:
     error: str | None = None  # what the loader raised while the plan looked ahead
     served: int = 0  # the batches that the program was given
     per_step: int = 1
+    workers: int = 0
+    loading_seconds: float | None = None  # that one worker takes for a batch, on this machine
     is_shortened: bool = False
     has_missed_batches: bool = False  # that were skipped without being measured
     gathered_bytes: int = 0  # what a shortened loop keeps on the card in all
@@ -47,6 +49,7 @@ class Coverage:
     failed_at: Frame | None = None  # the user's line, if the program died of an error
     ordinary_steps: int | None = None  # the steps before the plan first skipped any
     timed_steps: range | None = None  # those that are like most of the real run's
+    mean_step_seconds: float | None = None  # over all the data, if its batches vary
     skipped_steps: int = 0
     uncopied_bytes: int = 0  # the most that skipped iterations would have gathered on the host
     dropped_batches: int = 0  # that ran out of memory, and that the program went on without

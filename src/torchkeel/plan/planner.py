@@ -52,7 +52,7 @@ class Planner:
             raise self._lost_supervisor() from None
         if isinstance(outcome, TorchkeelError):
             raise outcome
-        return judge(outcome, request.profile, request.price_per_hour)
+        return judge(outcome, request.profile, request.price_per_hour, request.total_steps)
 
     def close(self) -> None:
         self._socket.close()

@@ -19,8 +19,8 @@ class Request:
     command: Sequence[str]
     profile: DeviceProfile
     steps: int | None = 5  # None lets the program run to its end
-    # The seconds to spend on looking through each DataLoader. With any, the plan goes past `steps`
-    # to the largest batch and what follows the epoch.
+    # The seconds to spend on looking through a loop's data. With any, the plan goes past `steps`
+    # to the program's end, skipping what repeats.
     look_ahead: float = 0
     conf: str | None = None
     keep_going: bool = False
@@ -29,6 +29,7 @@ class Request:
     world_size: int | None = None  # if None, a launcher may tell
     cards: int = 1  # that one process sees
     price_per_hour: float | None = None  # of one card
+    total_steps: int | None = None  # of the whole job, if the user knows better than the plan
     stdin: int | None = None  # the descriptors of the program's streams, if not ours
     stdout: int | None = None
     stderr: int | None = None

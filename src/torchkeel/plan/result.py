@@ -10,6 +10,7 @@ from torchkeel.plan.allowances import Allowance
 from torchkeel.plan.coverage import Coverage
 from torchkeel.plan.evidence import Setup, Stop
 from torchkeel.plan.guard.report import FileChanges
+from torchkeel.plan.job import Job, whole_seconds
 from torchkeel.snapshots.model import Frame, Snapshot
 from torchkeel.timing.estimate import Timing
 from torchkeel.virtual_gpu.state.findings import Guess, Note, Overflow, Unsupported
@@ -88,6 +89,8 @@ class Plan:
     compiled_at: tuple[Frame, ...]
     withheld: tuple[str, ...]
     files: FileChanges
+    all_steps: int | None = field(default=None, repr=False)  # if the plan saw the job's end
+    total_steps: int | None = field(default=None, repr=False)  # if the user gave them
 
     @property
     def fits(self) -> bool:
@@ -103,6 +106,19 @@ class Plan:
         """That of the slowest device."""
         timings = (device.timing for device in self.devices if device.timing)
         return max(timings, key=lambda timing: timing.seconds, default=None)
+
+    @property
+    def job(self) -> Job | None:
+        """The whole run, with its evaluations. None if its length or its time is unknown."""
+        timings = [(each.pid, each.timing) for each in self.devices if each.timing]
+        steps = self.all_steps if self.total_steps is None else self.total_steps
+        if steps is None or self.timing is None:
+            return None
+        if self.all_steps is not None:
+            seconds = whole_seconds(timings) * (steps / self.all_steps if self.all_steps else 1)
+        else:
+            seconds = steps * self.timing.seconds
+        return Job(steps, seconds, self.cost_of(seconds))
 
     def cost_of(self, seconds: float) -> float | None:
         """What the job's cards cost for that long, if a price was given."""

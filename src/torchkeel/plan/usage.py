@@ -10,6 +10,7 @@ from torchkeel.gpu_allocator.replay.room import Demand
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import allowances
 from torchkeel.plan.evidence import CardEvidence, Evidence
+from torchkeel.plan.job import over_all_data
 from torchkeel.snapshots.model import Frame, Recording, Snapshot
 from torchkeel.snapshots.parsing import from_dict
 from torchkeel.timing.card import Card
@@ -53,7 +54,8 @@ class Usage:
         calls, coverage = self.evidence.calls, self.evidence.coverage
         if not (calls and calls.entries):
             return None
-        return estimate(calls, Card(self.profile), self.card.device, coverage.is_ordinary)
+        timing = estimate(calls, Card(self.profile), self.card.device, coverage.is_ordinary)
+        return over_all_data(timing, coverage, self.evidence.steps)
 
     @property
     def needed_bytes(self) -> int:

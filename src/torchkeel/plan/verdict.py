@@ -11,6 +11,7 @@ from torchkeel.plan.evidence import CardEvidence, Evidence, Outcome
 from torchkeel.plan.result import Plan, PlannedDevice, Reason, Verdict
 from torchkeel.plan.usage import Usage
 from torchkeel.report.wording import count, place
+from torchkeel.snapshots.loading import collector_paused
 from torchkeel.snapshots.model import Frame
 
 # With any of these, the peak may have been yet to come.
@@ -21,7 +22,13 @@ _UNFINISHED = {
 _EXPLAIN_A_FAILURE = {"out_of_memory", "guessed_size", "overestimate", "unsupported"}
 
 
-def judge(outcome: Outcome, profile: DeviceProfile, price_per_hour: float | None = None) -> Plan:
+@collector_paused()
+def judge(
+    outcome: Outcome,
+    profile: DeviceProfile,
+    price_per_hour: float | None = None,
+    total_steps: int | None = None,
+) -> Plan:
     evidence = outcome.evidence
     usages = [Usage(each, card, profile) for each in evidence for card in each.cards]
     usages.sort(key=lambda usage: (not usage.card.overflows, -usage.card.peak_reserved))
@@ -57,6 +64,8 @@ def judge(outcome: Outcome, profile: DeviceProfile, price_per_hour: float | None
         compiled_at=tuple(line for each in evidence for line in each.compiled_at),
         withheld=tuple(sorted({name for each in evidence for name in each.withheld})),
         files=outcome.files,
+        all_steps=_all_steps(outcome),
+        total_steps=total_steps,
     )
 
 
@@ -125,6 +134,19 @@ def _device(usage: Usage, reasons: list[Reason], is_finished: bool) -> PlannedDe
         snapshot=usage.snapshot,
         analysis=usage.analysis,
     )
+
+
+def _all_steps(outcome: Outcome) -> int | None:
+    used = [each for each in outcome.evidence if each.cards]
+    has_ended = outcome.stop.reason in ("exit", "upload")
+    coverages = [each.coverage for each in used]
+    if not has_ended or outcome.exit_status or any(each.died_of for each in used):
+        return None
+    if any(each.has_endless_loop or each.unfinished_at for each in coverages):
+        return None
+    if outcome.stop.reason == "upload" and not all(each.look_ahead_seconds for each in coverages):
+        return None
+    return sum(each.steps + each.coverage.skipped_steps for each in used)
 
 
 def _host_bytes(evidence: Evidence) -> int:

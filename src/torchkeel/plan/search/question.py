@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -57,7 +58,7 @@ class Question:
     def request_for(self, profile: DeviceProfile, values: Mapping[str, str]) -> Request:
         return dataclasses.replace(
             self.request,
-            command=command_for([fill(word, values) for word in self.program]),
+            command=command_for(self._words(values)),
             profile=profile,
             world_size=_count("--world-size", self.world_size, values) if self.world_size else None,
             cards=_count("--cards", self.cards, values),
@@ -71,14 +72,30 @@ class Question:
         settings = {
             "--steps": None if request.look_ahead else request.steps or "all",
             "--look-ahead": request.look_ahead != LOOK_AHEAD_SECONDS and int(request.look_ahead),
+            "--total-steps": request.total_steps,
             "--world-size": request.world_size,
             "--rank": request.rank,
             "--cards": request.cards > 1 and request.cards,
             "--conf": request.conf,
         }
         words += [word for name, value in settings.items() if value for word in (name, str(value))]
+        if profile.name in self.prices:
+            words += ["--price", f"{profile.name}={self.prices[profile.name]:g}"]
         words += ["--keep-going"] * request.keep_going
-        return (*words, *(fill(word, values) for word in self.program))
+        return (*words, *self._words(values))
+
+    def _words(self, values: Mapping[str, str]) -> list[str]:
+        """A whole word may stand for several flags, as `--lora --rank 8`, or for none."""
+        words = []
+        for word in self.program:
+            filled = fill(word, values)
+            choices = self.varied.get(word[1:-1], ()) if filled != word else ()
+            are_flags = any(each.startswith("--") for each in choices)
+            try:
+                words += shlex.split(filled) if are_flags else [filled]
+            except ValueError as error:
+                raise UsageError(f"--vary: can't split {filled!r} into flags: {error}") from None
+        return words
 
     def check(self) -> None:
         """Refuse now what would otherwise go wrong after a long wait."""

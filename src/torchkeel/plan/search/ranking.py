@@ -1,33 +1,43 @@
-"""Compares the rows of a search by the time and the money that the same work takes on each."""
+"""Compares the rows of a search by the time and the money that the job takes on each."""
 
 from typing import NamedTuple
 
 from torchkeel.plan.result import Plan
 from torchkeel.plan.search.result import Row, Search
 
-STEPS = 1000  # of the first row that fits: this is the work that all rows are compared on
+STEPS = 1000  # stand for a job whose length is unknown
 
 
 class Effort(NamedTuple):
     row: Row
     seconds: float
     cost: float | None
+    is_scaled: bool  # to the work of the first row
 
 
 def efforts(search: Search) -> list[Effort]:
-    """For each row that fits. A larger batch, or more ranks, does more of the work in a step."""
+    """For each row that fits.
+
+    A job of so many epochs is the same work in every row. One of so many steps does more with a
+    larger batch or more ranks, so it is scaled to the first row's.
+    """
     timed = [(row, row.plan.timing) for row in search.rows if row.plan.fits and row.plan.timing]
     if not timed:
         return []
-    first, first_timing = timed[0]
-    repeats = 1 if first_timing.step_seconds is None else STEPS
-    found = []
+    first, found = timed[0][0].plan, []
     for row, timing in timed:
-        has_work = _work(row.plan) and _work(first.plan)
-        share = _work(first.plan) / _work(row.plan) if has_work else 1
-        seconds = repeats * timing.seconds * share
-        found.append(Effort(row, seconds, row.plan.cost_of(seconds)))
+        job, share = row.plan.job, 1.0
+        is_by_epochs = have_jobs(search) and job and first.job and job.steps != first.job.steps
+        if not is_by_epochs and _work(row.plan) and _work(first):
+            share = _work(first) / _work(row.plan)
+        repeats = 1 if timing.step_seconds is None else STEPS
+        seconds = share * (job.seconds if job and have_jobs(search) else repeats * timing.seconds)
+        found.append(Effort(row, seconds, row.plan.cost_of(seconds), abs(share - 1) > 0.01))
     return found
+
+
+def have_jobs(search: Search) -> bool:
+    return all(row.plan.job for row in search.rows if row.plan.fits and row.plan.timing)
 
 
 def fastest(efforts: list[Effort]) -> Effort | None:

@@ -36,6 +36,7 @@ def plan_json(plan: Plan) -> Json:
         "recovered_batch_shape": plan.recovered_batch_shape,
         "price_per_hour": plan.price_per_hour,
         "cost": plan.cost_of(plan.timing.seconds) if plan.timing else None,
+        "job": plan.job and plan.job._asdict(),
         "host_memory_bytes": plan.host_memory_bytes,
         "versions": plan.versions,
         "notes": [{"code": n.code, "text": n.text, "site": _site(n.line)} for n in plan.notes],

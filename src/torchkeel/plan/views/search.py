@@ -46,7 +46,10 @@ def _cells(search: Search, row: Row, effort: ranking.Effort | None) -> list[tupl
         ("Needs", needs(plan)),
         ("Headroom", size(max(headroom, 0)) if plan.fits and headroom is not None else ""),
         ("Step", _step(plan)),
-        ("Same work", timing.duration(effort.seconds) if effort else ""),
+        (
+            "Whole job" if ranking.have_jobs(search) else "Same work",
+            timing.duration(effort.seconds) if effort else "",
+        ),
         ("Cost", timing.money(effort.cost) if effort and effort.cost is not None else ""),
     ]
 
@@ -69,12 +72,17 @@ def _comparison(search: Search) -> Iterator[str]:
         yield f"The cheapest{of_priced} is {label(cheapest.row)}."
     first = efforts[0].row
     has_steps = first.plan.timing and first.plan.timing.step_seconds
-    work = f"{ranking.STEPS:,} steps" if has_steps else "the run"
-    rough = any(each.row.plan.timing and each.row.plan.timing.is_rough for each in efforts)
-    yield (
-        f"The same work is the forward arithmetic of {work} of {label(first)}. Times are "
-        f"predicted, without loading data{', and ~ marks a rough one' * bool(rough and has_steps)}."
-    )
+    if not ranking.have_jobs(search) and has_steps:
+        yield (
+            f"The job's length is unknown, so each row is timed on the work that {label(first)} "
+            f"does in {ranking.STEPS:,} steps. Give the length with --total-steps."
+        )
+    elif any(each.is_scaled for each in efforts):
+        yield f"The rows do different amounts of work, so each is timed on that of {label(first)}."
+    if has_steps and any(
+        each.row.plan.timing and each.row.plan.timing.is_rough for each in efforts
+    ):
+        yield "A ~ marks a time that is only rough."
 
 
 def verdict(plan: Plan) -> str:

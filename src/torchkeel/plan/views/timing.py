@@ -55,7 +55,8 @@ def caveats(plan: Plan) -> list[str]:
     timings = [device.timing for device in plan.devices if device.timing]
     if not timings:
         return []
-    sentences = ["Loading data and other work on the CPU are not included."]
+    waits_for_data = any(doubt.code == "loading" for each in timings for doubt in each.doubts)
+    sentences = [] if waits_for_data else ["Work on the CPU is not included."]
     if doubts := dict.fromkeys(doubt.text for each in timings for doubt in each.doubts):
         sentences.append(f"This time is rough: {'; '.join(doubts)}.")
     if timings[0].is_borrowed:
@@ -67,22 +68,31 @@ def caveats(plan: Plan) -> list[str]:
 
 
 def totals(plan: Plan) -> list[str]:
-    """The time of many steps, and its cost if the card has a price."""
-    timing, loaders = plan.timing, plan.coverage.training
+    """The time of the whole job and of one pass, with its cost if the card has a price."""
+    timing, job, sentences = plan.timing, plan.job, []
     if timing is None:
         return []
     if timing.step_seconds is None:
         cost = plan.cost_of(timing.seconds)
         return [] if cost is None else [f"That costs about {money(cost)}."]
-    steps, what = 1000, "1,000 steps take"
-    if loaders and loaders[0].batches:
-        steps = math.ceil(loaders[0].batches / loaders[0].per_step)
-        what = f"One pass over the data, {count(steps, 'step')}, takes"
-    seconds = steps * timing.step_seconds
-    cost = plan.cost_of(seconds)
+    if job:
+        sentences.append(f"The whole job, {count(job.steps, 'step')}, {_takes(plan, job.seconds)}")
+    loader = next(iter(plan.coverage.training), None)
+    if loader and loader.batches:
+        steps = math.ceil(loader.batches / loader.per_step)
+        if not job or steps <= job.steps:
+            takes = _takes(plan, steps * timing.step_seconds, is_priced=not job)
+            sentences.append(f"One pass over the data, {count(steps, 'step')}, {takes}")
+    elif not job:
+        sentences.append(f"A run of 1,000 steps {_takes(plan, 1000 * timing.step_seconds)}")
+    return sentences + ["Give the job's length with --total-steps."] * (job is None)
+
+
+def _takes(plan: Plan, seconds: float, *, is_priced: bool = True) -> str:
+    cost = plan.cost_of(seconds) if is_priced else None
     on_cards = f" on {plan.card_count} cards" * (plan.card_count > 1)
     paid = "" if cost is None else f", for a cost of {money(cost)}{on_cards}"
-    return [f"{what} about {duration(seconds)}{paid}."]
+    return f"takes about {duration(seconds)}{paid}."
 
 
 def money(amount: float) -> str:

@@ -10,6 +10,7 @@ tracer.py     finds the model's calls, the loops around them and the conditions 
 loop.py       one loop: whether it repeats itself, and how far to skip
 branches.py   the user's branches that never ran, and whose turn can't be foreseen
 run.py        what the whole run has shown so far
+pace.py       estimates the card's time for what is skipped
 schedules.py  forecasts when a condition will turn
 state.py      advances the program's counters, and extends what it gathers
 feeds.py      lets an iterator or a DataLoader read ahead and skip

@@ -126,6 +126,7 @@ class Course:
         main, end = max(stages, key=lambda pair: pair[1].seconds_before - pair[0].seconds_before)
         if end.steps_before == main.steps_before:
             main, end = run.stages[0], Stage(run.steps.count, 0)
+        coverage.mean_step_seconds = main.mean_step_seconds
         last = min(main.steps_before + run.first_steps, end.steps_before)
         coverage.timed_steps = range(main.steps_before + 2, last + 1)
         return coverage
@@ -193,7 +194,7 @@ class Course:
         known, survey = self._surveys.get(key, (None, None))
         if survey is None or (known and known() is not dataset):
             stacks = loader.collate_fn is default_collate and (loader.batch_size or 0) > 1
-            survey = Survey(self._run.coverage.look_ahead_seconds, stacks=stacks)
+            survey = Survey(self._run.coverage.look_ahead_seconds, coverage.batches, stacks=stacks)
             can_be_watched = hasattr(type(dataset), "__weakref__")
             self._surveys[key] = weakref.ref(dataset) if can_be_watched else None, survey
         return survey

@@ -1,7 +1,9 @@
 """Lets the source of a loop's items read ahead, serve its largest batches early, and skip."""
 
+import contextlib
 import gc
 import operator
+import statistics
 import time
 import weakref
 from collections import deque
@@ -9,8 +11,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import psutil
 from torch.utils.data import DataLoader, IterableDataset
 
+from torchkeel.hardware.cpu import usable_cores
 from torchkeel.plan.coverage import LoaderCoverage
 from torchkeel.plan.inside.look_ahead.survey import Survey, fresh_copy, parts_of
 from torchkeel.virtual_gpu import VirtualGpu
@@ -104,8 +108,7 @@ class Feed:
         self.survey.add(item, is_served=is_served)
 
     def _is_known(self) -> bool:
-        batches = self.coverage.batches
-        return self.survey.is_fixed or (batches is not None and self.survey.count >= batches)
+        return self.survey.is_fixed or self.survey.is_complete
 
     def _at_most(self, count: int) -> int:
         return count if self.remaining is None else max(min(count, self.remaining - 1), 0)
@@ -127,7 +130,7 @@ class Feed:
         except StopIteration:
             self._is_exhausted, self.length = True, max(self._fetched, self.position)
             if self._fetched >= self.position:
-                self.coverage.batches = self.length
+                self.coverage.batches = self.survey.length = self.length
             return _NOTHING
         if item is not _NOTHING:
             self._fetched += 1
@@ -146,6 +149,9 @@ class Batches(Feed):
         self.fetch: Any = None  # the DataLoader's own `__next__`
         self.loans = 0
         self.started = gpu.activity
+        self._waits: deque[float] = deque(maxlen=1000)
+        self._workers_started_at = 0.0
+        coverage.workers = loader.num_workers
         self._iterator = weakref.ref(iterator)  # its workers end when the program drops it
         self._has_sampler = not isinstance(loader.dataset, IterableDataset)
         if self._has_sampler:  # which may repeat for ever, whatever the DataLoader's length
@@ -157,6 +163,11 @@ class Batches(Feed):
             self.loans -= 1
             return self._spare
         return super().next()
+
+    def look_ahead(self, count: int, copies: int) -> None:
+        super().look_ahead(count, copies)
+        if (iterator := self._iterator()) is not None:
+            self.coverage.loading_seconds = self._loading_seconds(iterator)
 
     def skip(self, count: int) -> None:
         super().skip(count)
@@ -176,12 +187,27 @@ class Batches(Feed):
     def _take(self) -> Any:
         if (iterator := self._iterator()) is None:
             raise StopIteration
-        return self.fetch(iterator)
+        started = time.monotonic()
+        batch = self.fetch(iterator)
+        if self._fetched:
+            self._waits.append(time.monotonic() - started)
+        else:  # the first also starts the workers
+            self._workers_started_at = _workers_cpu_seconds(iterator)
+        return batch
+
+    def _loading_seconds(self, iterator: Any) -> float | None:
+        """For one batch. Workers load while the plan runs, so our waits would understate it."""
+        if not self.coverage.workers:
+            return statistics.median(self._waits) if self._waits else None
+        used = _workers_cpu_seconds(iterator) - self._workers_started_at
+        waited = statistics.fmean(self._waits or [0])
+        at_once = min(self.coverage.workers, usable_cores().cores)
+        return max(used / max(self._fetched - 1, 1), waited * at_once)
 
     def _measure(self, item: Any, *, is_served: bool) -> None:
         was_known = self._is_known()
-        if self.survey.add(item, is_served=is_served) and was_known:  # the data has changed
-            self.survey.count, self.survey.seconds_left = self._fetched, self.survey.budget
+        if self.survey.add(item, is_served=is_served) and was_known:
+            self.survey.reopen(self._fetched)
 
 
 class Items(Feed):
@@ -248,6 +274,13 @@ class Items(Feed):
     def _number_at(self, position: int) -> int:
         first, second = self._numbers or (0, 0)
         return first + (second - first) * position
+
+
+def _workers_cpu_seconds(iterator: Any) -> float:
+    with contextlib.suppress(psutil.Error):
+        workers = (psutil.Process(each.pid) for each in getattr(iterator, "_workers", ()))
+        return sum(sum(each.cpu_times()[:2]) for each in workers)
+    return 0
 
 
 def length_of(loader: DataLoader[Any]) -> int | None:

@@ -4,7 +4,6 @@ Its unit is the period: one iteration, or with gradient accumulation those of on
 """
 
 import ast
-import statistics
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from torchkeel.base.sizes import format_size
 from torchkeel.plan.inside.look_ahead.branches import Branches
 from torchkeel.plan.inside.look_ahead.feeds import MAX_READ_AHEAD, Batches, Feed, Items
+from torchkeel.plan.inside.look_ahead.pace import Pace
 from torchkeel.plan.inside.look_ahead.run import Run
 from torchkeel.plan.inside.look_ahead.schedules import Outcome, Schedule, Track, sightings_to_settle
 from torchkeel.plan.inside.look_ahead.state import Gathered, State
@@ -41,25 +41,21 @@ class _Mark(NamedTuple):
     position: int
     steps: int
     activity: Activity
-    seconds: float
     allocated: tuple[int, ...]
     blocks: int
     surprises: int
     turns: int
+    all_iterations: int  # of inner loops too
 
 
 class _Period(NamedTuple):
     iterations: int
     steps: int
     activity: Activity
-    seconds: float
     growth: tuple[int, ...]  # by device
     blocks: int
     models: frozenset[Hashable]
-
-    @property
-    def work(self) -> int:
-        return self.activity.kernels + self.iterations * _WORK_OF_AN_ITERATION
+    work: int
 
 
 class Loop:
@@ -77,6 +73,7 @@ class Loop:
         self.is_fetching = False
         self._run, self._branches = run, branches
         self._items = head if isinstance(head, Items) else None
+        self._pace = Pace(run)
         self._first = self._mark = self._now()
         self._news = run.surprises + run.first_tests  # at the start of the running iteration
         self._usual: deque[_Period] = deque(maxlen=5)
@@ -116,6 +113,7 @@ class Loop:
     def end_iteration(self, frame: FrameType) -> None:
         self._judge_iteration()
         self.position += 1
+        self._run.iterations += 1
         now = self._now()
         awaits_a_step = now.steps == self._mark.steps and self._trains(now)
         if awaits_a_step and self.position - self._mark.position < _MAX_ACCUMULATION:
@@ -126,6 +124,7 @@ class Loop:
             if self._is_steady():
                 self._skip_ahead(frame)
         self._mark = self._now()
+        self._pace.begin_period()
 
     def close(self, parent: "Loop | None") -> None:
         self._judge_iteration()
@@ -155,11 +154,11 @@ class Loop:
             self.position,
             run.steps.count + run.coverage.skipped_steps,
             gpu.activity,
-            run.seconds,
             tuple(map(gpu.allocated, devices)),
             sum(map(gpu.live_blocks, devices)),
             run.surprises,
             run.turns,
+            run.iterations,
         )
 
     def _trains(self, now: _Mark) -> bool:
@@ -179,6 +178,8 @@ class Loop:
             if schedule.note(outcome, was_surprising=was_surprising):
                 self._turned.add(schedule)
                 run.turns += 1
+            if schedule.is_rare(outcome):
+                run.hits.append((schedule, outcome))
         self.outcomes.clear()
 
     def _has_trend(self) -> bool:
@@ -196,16 +197,19 @@ class Loop:
             now.position - mark.position,
             now.steps - mark.steps,
             now.activity.since(mark.activity),
-            now.seconds - mark.seconds,
             tuple(b - a for a, b in zip(mark.allocated, now.allocated, strict=True)),
             now.blocks - mark.blocks,
             frozenset(self.models),
+            now.activity.kernels
+            - mark.activity.kernels
+            + (now.all_iterations - mark.all_iterations) * _WORK_OF_AN_ITERATION,
         )
         self._loaders = self.fetches & self._earlier_fetches
         self._earlier_fetches, self.fetches, self.models = self.fetches, Counter(), set()
         self._unobserved, self._has_fallen = self._unobserved + 1, sum(period.growth) < 0
         if not period.models:  # it had just begun
             return
+        self._pace.end_period()
         self._periods, self._work = self._periods + 1, self._work + period.work
         has_turned, is_surprising = now.turns > mark.turns, now.surprises > mark.surprises
         self._since_turn = 0 if has_turned else self._since_turn + 1
@@ -444,10 +448,13 @@ class Loop:
             loader.coverage.per_step = max(count // max(period.steps, 1), 1)
         if self._items:
             self._items.skip(periods * period.iterations)
+        self._pace.skip(
+            periods, self.feeds, self.tracks.values(), (self.position, period.iterations)
+        )
+        if period.steps == 1:
+            run.stages[-1].mean_step_seconds = self._pace.mean_seconds
         self.position += periods * period.iterations
         run.ballast += self.state.advance(frame, periods, hidden)
-        if run.gpu.clock:
-            run.gpu.clock.skip(periods * statistics.median(each.seconds for each in self._usual))
 
     def _leave(self, gathered: Gathered) -> None:
         """The loop has nothing more to show, and no end that we can foresee."""

@@ -1,9 +1,11 @@
 """What the whole run has shown so far, which all of its loops share."""
 
 import itertools
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ import torch
 from torchkeel.base import guard
 from torchkeel.base.text import tell
 from torchkeel.plan.coverage import Coverage, Gap, GapKind, LoaderCoverage
-from torchkeel.plan.inside.look_ahead.schedules import Schedule
+from torchkeel.plan.inside.look_ahead.schedules import Outcome, Schedule
 from torchkeel.plan.inside.look_ahead.state import Path
 from torchkeel.plan.inside.look_ahead.survey import Shape, Survey
 from torchkeel.plan.inside.steps import Steps
@@ -27,11 +29,13 @@ class ModelCall(NamedTuple):
     shape: Shape  # of its largest input
 
 
-class Stage(NamedTuple):
+@dataclass
+class Stage:
     """The part of a run that begins with a new optimizer, as each job of a sweep does."""
 
     steps_before: int
     seconds_before: float
+    mean_step_seconds: float | None = None  # if its batches vary
 
 
 class Run:
@@ -49,7 +53,11 @@ class Run:
         self.schedules: dict[Hashable, Schedule] = {}
         self.surprises = 0  # counts what happened for the first time, and nothing explains
         self.first_tests = 0  # counts the conditions that were tested for the first time
+        self.iterations = 0  # that loops have really run
         self.turns = 0  # counts the conditions that turned as we wanted
+        self.hits: list[tuple[Schedule, Outcome]] = []  # rare outcomes that are yet to be timed
+        self.scheduled_seconds = 0.0  # the card's time for those
+        self.input_elements = [0, 0]  # of all calls of models, without gradients and with
         self.has_new_shape = False  # until the innermost loop has judged it
         self.latest_call: ModelCall | None = None  # that has returned
         self.running_call: ModelCall | None = None  # or returned, with no backward pass since
@@ -91,6 +99,7 @@ class Run:
 
     def note_call(self, call: ModelCall) -> None:
         self.latest_call = call
+        self.input_elements[call.trains] += math.prod(call.shape)
         key = call.line, call.model, call.trains
         if key not in self._shapes:
             self._shapes[key] = {call.shape}
@@ -131,7 +140,7 @@ class Run:
         """Fills in the passes of `coverage`, and yields the gaps that they leave."""
         coverage.training, coverage.evaluations = [], []
         for survey, (each, trains) in list(self._passes.items()):
-            each.measured = min(survey.count, each.batches or survey.count)
+            each.measured = survey.count
             each.largest_shape = survey.largest.shape or None
             each.shapes = (
                 "varied" if survey.varies else "fixed" if survey.is_fixed else "same_so_far"

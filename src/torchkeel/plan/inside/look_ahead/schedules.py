@@ -29,6 +29,8 @@ class Schedule:
     def __init__(self, condition: Condition) -> None:
         self.condition = condition
         self.sightings = 0  # of turns, and of outcomes that were wanted
+        self.counts: Counter[Outcome] = Counter()
+        self.seconds: dict[Outcome, float] = {}  # that the card works more with a rare outcome
         self._latest: Outcome | None = None
         self._owed: dict[Outcome, int] = {}
         self._surprises: Counter[Outcome] = Counter()
@@ -54,7 +56,11 @@ class Schedule:
         else:
             self._owed[outcome] = max(self._owed.get(outcome, 1) - 1, 0)
         self._latest = outcome
+        self.counts[outcome] += 1
         return is_turn
+
+    def is_rare(self, outcome: Outcome) -> bool:
+        return self.condition.is_periodic and self.counts[outcome] < max(self.counts.values())
 
     def want_again(self) -> None:
         self._owed = {outcome: max(count, 1) for outcome, count in self._owed.items()}
@@ -92,9 +98,7 @@ class Track:
     def forecast(self, position: int, period: int, horizon: int) -> int | None:
         """How many periods from `position` on hold nothing that we want, if under `horizon`."""
         found = None
-        for sample, rates in () if self.is_unreached else self._trends(period):
-            first = -((sample.position - position) // period)
-            start = _advanced(sample.values, rates, first)
+        for start, rates in () if self.is_unreached else self._starts(position, period):
             search = self._scan if self.schedule.condition.is_periodic else self._bisect
             try:
                 turn = search(start, rates, horizon if found is None else found)
@@ -102,6 +106,29 @@ class Track:
                 continue
             found = found if turn is None else turn
         return found
+
+    def scheduled_seconds(self, position: int, period: int, periods: int) -> float:
+        """What its rare outcomes add to that many periods. Of very many, it counts the first."""
+        schedule, total = self.schedule, 0.0
+        for start, rates in (
+            self._starts(position, period) if any(schedule.seconds.values()) else ()
+        ):
+            points = list(itertools.islice(self._points(start, rates, periods), _MAX_TRIES))
+            outcomes = (schedule.condition.outcome(values) for _, values in points)
+            seconds = sum(schedule.seconds.get(outcome, 0) for outcome in outcomes)
+            total += seconds * periods / (points[-1][0] + 1)
+        return total
+
+    def _starts(self, position: int, period: int) -> Iterator[tuple[Sequence[Any], Rates]]:
+        for sample, rates in self._trends(period):
+            yield _advanced(sample.values, rates, -((sample.position - position) // period)), rates
+
+    def _points(
+        self, start: Sequence[Any], rates: Rates, periods: int
+    ) -> Iterator[tuple[int, Sequence[Any]]]:
+        for number in range(periods):
+            for values in _within(_advanced(start, rates, number), self.inner):
+                yield number, values
 
     def _trends(self, period: int) -> Iterator[tuple[_Sample, Rates]]:
         """One for each iteration of the latest period: with accumulation, they differ."""
@@ -128,11 +155,7 @@ class Track:
             outcome = condition.outcome(values)
             return schedule.wants(outcome) or (condition.may_end_a_loop and outcome != usual)
 
-        points = (
-            (number, values)
-            for number in range(horizon)
-            for values in _within(_advanced(start, rates, number), self.inner)
-        )
+        points = self._points(start, rates, horizon)
         tries = _MAX_TRIES if schedule.has_turned else _MAX_FIRST_TRIES
         return next((n for n, values in itertools.islice(points, tries) if is_wanted(values)), None)
 

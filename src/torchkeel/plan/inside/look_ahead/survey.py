@@ -66,7 +66,8 @@ class Record:
 class Survey:
     """Serves all passes over the same data."""
 
-    def __init__(self, seconds: float, *, stacks: bool = False) -> None:
+    def __init__(self, seconds: float, length: int | None, *, stacks: bool = False) -> None:
+        self.length = length  # of one pass
         self.budget = self.seconds_left = seconds  # for reading ahead
         self.count = 0
         self.largest = self.latest = self._first = Size.of(None)
@@ -74,14 +75,24 @@ class Survey:
         self.varies = False
         self.is_ragged = False  # even its largest tensor varies
         self.has_missed_batches = False
+        self._elements = 0  # of each batch's largest tensor, added up
         self._contents: list[Content] = []  # of the latest batch
         self._contents_that_matter: set[int] = set()
         self._stacks = stacks  # so it would fail if one sample had another shape than the rest
 
     @property
+    def is_complete(self) -> bool:
+        return self.length is not None and self.count >= self.length
+
+    @property
     def is_fixed(self) -> bool:
         is_plain = self._stacks and not (self.varies or self._contents_that_matter)
         return is_plain and self.count >= _BATCHES_TO_TRUST_STACKING
+
+    @property
+    def mean_share(self) -> float:
+        """The size of a batch on average, as a share of the largest."""
+        return min(self._elements / max(self.count * math.prod(self.largest.shape), 1), 1)
 
     @property
     def shows_a_limit(self) -> bool:
@@ -96,7 +107,9 @@ class Survey:
         """Returns whether it is larger than any before it."""
         size = self.latest = Size.of(batch)
         self._first = self._first if self.count else size
-        self.count += 1
+        if not self.is_complete:
+            self.count += 1
+            self._elements += math.prod(size.shape)
         # The last batch of an epoch is often smaller, which is no reason to expect larger ones.
         first = self._first
         self.is_ragged |= size.shape[1:] != first.shape[1:] or size.shape > first.shape
@@ -126,6 +139,11 @@ class Survey:
 
     def measure_all_contents(self) -> None:
         self._contents_that_matter.update(range(_MAX_CONTENTS))
+
+    def reopen(self, count: int) -> None:
+        """The data has changed, so only the last `count` batches say anything of it."""
+        self._elements = self._elements * count // self.count
+        self.count, self.seconds_left = count, self.budget
 
     def drop_batches(self) -> None:
         for record in self.records.values():

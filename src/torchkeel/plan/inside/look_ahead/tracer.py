@@ -284,7 +284,8 @@ class _Frame:
         if isinstance(iterator, Iterator) and not isinstance(iterator, _Iterator):
             run = self._tracer.run
             coverage = LoaderCoverage(frames.place_of(frame), items_left_in(iterator))
-            items = Items(run.gpu, Survey(run.coverage.look_ahead_seconds), coverage, iterator)
+            survey = Survey(run.coverage.look_ahead_seconds, coverage.batches)
+            items = Items(run.gpu, survey, coverage, iterator)
             built = _stack.peek(frame, 1) if found.builds_a_list else None
             loop = self._tracer.open(frame, items, built)
             _stack.replace_top(frame, _Iterator(self._tracer, loop, items))
