@@ -17,6 +17,10 @@ from torchkeel.plan.request import Request
 _MAX_TEMPLATES = 6  # each idle one holds the RAM of its imports
 _FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts use
 _OPTIONS_WITH_A_VALUE = ("-W", "-X")  # of Python
+_FREE_TO_DIFFER = (
+    *("profile", "conf", "keep_going", "price_per_hour", "total_steps"),
+    *("stdin", "stdout", "stderr"),
+)
 
 
 class Template:
@@ -103,6 +107,6 @@ def split_command(command: Sequence[str]) -> tuple[list[str], list[str]]:
 def template_key(request: Request) -> Hashable:
     """All that a fork can't change. An option that isn't named here counts as such."""
     fixed = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
-    for name in ("profile", "conf", "keep_going", "price_per_hour", "stdin", "stdout", "stderr"):
+    for name in _FREE_TO_DIFFER:
         del fixed[name]
     return repr(fixed | {"command": split_command(request.command)[0]})
