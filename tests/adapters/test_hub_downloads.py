@@ -201,11 +201,15 @@ def test_transformers_loads_shards_and_a_real_run_still_downloads_them(tmp_path,
     )
     model = transformers.LlamaForCausalLM(config)
     model.save_pretrained(hub.root / "me/llama", max_shard_size="23MB")
+    small = transformers.GPT2Model(transformers.GPT2Config(vocab_size=8, n_layer=0, n_embd=12))
+    small.config.save_pretrained(hub.root / "me/old")
+    pytest.importorskip("torch").save(small.state_dict(), hub.root / "me/old/pytorch_model.bin")
     environment = hub.environment(tmp_path / "hf")
     result = plan(
         tmp_path,
         """
-        from transformers import LlamaForCausalLM
+        from transformers import GPT2Model, LlamaForCausalLM
+        GPT2Model.from_pretrained("me/old")
         model = LlamaForCausalLM.from_pretrained("me/llama", device_map="cuda")
         print(model.model.norm.weight.sum().item())
         """,
@@ -214,6 +218,8 @@ def test_transformers_loads_shards_and_a_real_run_still_downloads_them(tmp_path,
     assert result.stdout == "256.0\n", result.stderr
     assert result.json["devices"][0]["peak_allocated_bytes"] >= model.get_memory_footprint()
     assert hub.sent() < 3 * MiB
+    # Asking for a conversion to safetensors begins with a look at the repository's history.
+    assert not any("/commits/" in request.path for request in hub.requests)
     assert weights_under(tmp_path) == []
     real = python(
         "import huggingface_hub as h; print(h.snapshot_download('me/llama'))", env=environment

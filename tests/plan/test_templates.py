@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import sys
 import textwrap
@@ -111,6 +112,27 @@ def test_later_plans_start_with_the_caches_that_were_prepared_for_all(planner):
     request = Request([sys.executable, "-c", textwrap.dedent(source)], find_profile("t4"))
     assert [planner.plan(request).exit_status for _ in range(3)] == [10, 11, 11]
     assert os.listdir() == []
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
+def test_a_data_set_is_mapped_once_for_each_setting_unless_on_the_gpu(planner, tmp_path):
+    (tmp_path / "data.csv").write_text("n\n1\n2\n")
+    after = """
+        def mapped(size, device):
+            def scale(batch):
+                print(device)
+                return {"n": (torch.tensor(batch["n"], device=device) * size).tolist()}
+            return list(data.map(scale, batched=True)["n"])
+        data = datasets.load_dataset("csv", data_files="data.csv", cache_dir="cache")["train"]
+        print(mapped(int(sys.argv[1]), "cpu"), mapped(1, "cuda"))
+        """
+    write("import datasets; datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False", after)
+    assert [run(planner.plan, size)[2] for size in "223"] == [
+        ["cpu", "cuda", "[2, 4] [1, 2]"],
+        ["cuda", "[2, 4] [1, 2]"],
+        ["cpu", "cuda", "[3, 6] [1, 2]"],
+    ]
+    assert list(contents(tmp_path)) == ["data.csv"]
 
 
 @pytest.mark.parametrize(

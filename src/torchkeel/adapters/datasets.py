@@ -26,7 +26,7 @@ def install(gpu: VirtualGpu) -> None:
     def map_(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         before, result = gpu.activity, original(dataset, *args, **kwargs)
         is_named_by_hand = kwargs.get("cache_file_name") or kwargs.get("new_fingerprint")
-        # Workers could use the GPU unseen here, but only if this process has yet to.
+        # A worker's use of the GPU shows as an invented value, after which nothing is shared.
         if gpu.activity == before and not is_named_by_hand:
             paths = [each["filename"] for each in result.cache_files]
             guard.share([path for path in paths if os.path.basename(path).startswith("cache-")])
