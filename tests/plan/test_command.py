@@ -32,7 +32,6 @@ from torchkeel.cli import main
         ("--device t4 --rank 1 train.py", 2, "needs --world-size"),
         ("--device t4 --cards 65 train.py", 2, "at most"),
         ("--device t4 --cards 2 --world-size 2 train.py", 2, "choose one"),
-        ("--device mi300x train.py", 1, "NVIDIA cards only"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(

@@ -71,7 +71,6 @@ def test_gates_fixtures_and_memory_markers_in_an_xdist_worker(pytester):
     ("options", "message"),
     [
         (["--virtual-gpu=a100"], "could mean a100-40gb or a100-80gb"),
-        (["--virtual-gpu=mi300x"], "NVIDIA cards only"),
         (["--virtual-gpu=t4", "--virtual-gpu-count=0"], "not 0"),
         (["--virtual-gpu-count=2"], "needs --virtual-gpu"),
         (["--virtual-gpu=t4", "-p", "eager"], "too early, by eager. *run --virtual-gpu t4"),

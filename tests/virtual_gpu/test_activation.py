@@ -15,7 +15,6 @@ from torchkeel.snapshots.loading import load
 @pytest.mark.parametrize(
     ("card", "options", "error", "message"),
     [
-        ("mi300x", {}, UnsupportedError, "models NVIDIA cards only"),
         ("a1000000", {}, UsageError, "a1000000"),
         ("t4", {"device_count": 0}, UsageError, "1 to 64"),
         ("t4", {"conf": "max_split_size_mb:many"}, UsageError, "max_split_size_mb"),

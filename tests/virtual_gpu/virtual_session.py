@@ -16,6 +16,7 @@ GPU = virtual_gpu.activate(
     compute_values=os.environ["CHECK_MODE"] == "computing",
     device_count=int(os.environ.get("CHECK_DEVICES", 1)),
 )
+DEVICE, VENDOR = GPU.profile.device_type, GPU.profile.platform.vendor
 
 
 @pytest.fixture
@@ -33,10 +34,12 @@ def peak():
     import torch
 
     def measure(function, *args, **kwargs):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+        torch.get_device_module(DEVICE).reset_peak_memory_stats()
+        before = (
+            torch.get_device_module(DEVICE).memory_stats().get("requested_bytes.all.current", 0)
+        )
         function(*args, **kwargs)
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+        return torch.get_device_module(DEVICE).memory_stats()["requested_bytes.all.peak"] - before
 
     return measure
 
@@ -46,7 +49,9 @@ def in_use():
     """The bytes that tensors have asked for now."""
     import torch
 
-    return lambda: torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    return lambda: (
+        torch.get_device_module(DEVICE).memory_stats().get("requested_bytes.all.current", 0)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -72,4 +77,6 @@ def join(groups):
     """Become one rank of a job on NCCL."""
     import torch.distributed as dist
 
-    return functools.partial(dist.init_process_group, backend="nccl", rank=0)
+    return functools.partial(
+        dist.init_process_group, backend=GPU.profile.platform.process_group, rank=0
+    )

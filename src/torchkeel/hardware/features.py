@@ -30,6 +30,7 @@ _RDNA4 = {"gfx1200", "gfx1201"}
 _KNOWN_GFX = {"gfx900", "gfx906", "gfx1030", *CDNA_GENERATIONS, *_RDNA3, *_RDNA4}
 _ROCM_ATTENTION = {"gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"}
 _EXPERIMENTAL_ROCM_ATTENTION = {"gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200"}
+_XE_WITH_FLASH = {"xe-hpc", "xe2-hpg"}
 _ANY: Version = ()
 # For each feature, the architectures that have it, and the first ROCm that can use it there.
 _FIRST_ROCM: dict[str, dict[str, Version]] = {
@@ -53,6 +54,25 @@ def gpu_feature(feature: str, gpu: DeviceProfile, software: Software) -> Answer:
     if hardware and (obstacle := _software_obstacle(feature, gpu, software)):
         return answer(False, obstacle)
     return hardware
+
+
+def has_float64(gpu: DeviceProfile) -> bool:
+    return gpu.architecture != "xe-hpg"
+
+
+def format_obstacle(name: str, gpu: DeviceProfile) -> str | None:
+    """Why the card can't compute in "float64", or multiply in a type such as "float8_e4m3fn"."""
+    if name == "float64":
+        return None if has_float64(gpu) else "Required aspect fp64 is not supported on the device"
+    # Without the hardware, oneDNN converts them.
+    if gpu.backend != "xpu" and not _RULES[gpu.backend]("fp8", gpu) and not gpu.features.get("fp8"):
+        return (
+            "torch._scaled_mm is only supported on CUDA devices with compute capability >= 9.0 "
+            "or 8.9, or ROCm MI300+"
+        )
+    if name.endswith("fnuz") != (uses_fnuz := gpu.architecture == "gfx942"):
+        return f"{gpu.product} can't multiply {name}; use float8_e4m3fn{'uz' * uses_fnuz}"
+    return None
 
 
 def cpu_feature(feature: str, cpu: Cpu) -> Answer:
@@ -86,7 +106,11 @@ def _amd(feature: str, gpu: DeviceProfile) -> Answer:
 def _intel(feature: str, gpu: DeviceProfile) -> Answer:
     if feature in ("bf16", "tf32"):  # the driver declares these; a profile that doesn't is silent
         return _unknown(feature, gpu)
-    present = feature in ("flash_attention", "efficient_attention")
+    if feature == "efficient_attention":
+        return Answer("emulated", f"on {gpu.product}, {feature} runs the math kernel")
+    if feature == "flash_attention" and gpu.architecture == "xe":
+        return _unknown(feature, gpu)
+    present = feature == "flash_attention" and gpu.architecture in _XE_WITH_FLASH
     reason = f"PyTorch has {'' if present else 'no native '}{feature} for {gpu.product}"
     return _hardware(feature, present, reason)
 

@@ -81,6 +81,7 @@ def _gfx(properties: Any) -> str:
 
 
 def _from_xpu(properties: Any) -> DeviceProfile:
+    is_integrated = bool(getattr(properties, "is_integrated_gpu", False))
     return DeviceProfile(
         name=properties.name,
         product=properties.name,
@@ -88,10 +89,12 @@ def _from_xpu(properties: Any) -> DeviceProfile:
         total_memory=properties.total_memory,
         multi_processor_count=properties.gpu_subslice_count,
         shared_memory_per_block_optin=getattr(properties, "local_mem_size", 0),
-        is_integrated=bool(getattr(properties, "is_integrated_gpu", False)),
+        is_integrated=is_integrated,
         features={
             "bf16": properties.has_bfloat16_conversions,
             "tf32": properties.has_subgroup_matrix_multiply_accumulate,
+            # Of the cards, Max and Battlemage have both, and Alchemist has neither.
+            "flash_attention": properties.has_subgroup_2d_block_io and not is_integrated,
         },
     )
 

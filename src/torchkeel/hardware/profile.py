@@ -34,6 +34,8 @@ class DeviceProfile:
     """Such as "sm_80" (NVIDIA), "gfx942" (AMD) or "xe-hpc" (Intel)."""
     total_memory: int
     """The `total_memory` of the device's properties, which is less than the box says."""
+    max_allocation: int = 0
+    """The most that one allocation can have, if that is less."""
     multi_processor_count: int = 0
     """SMs, AMD's compute units or Intel's Xe cores."""
     shared_memory_per_block_optin: int = 0

@@ -167,6 +167,7 @@ def _features(value: Any) -> dict[str, bool]:
 
 _FIGURES: dict[str, Callable[[Any], Any]] = {
     "total_memory": parse_size,
+    "max_allocation": parse_size,
     "multi_processor_count": _count,
     "shared_memory_per_block_optin": parse_size,
     "shared_memory_per_multiprocessor": parse_size,

@@ -22,15 +22,18 @@ class Software:
 
 
 def detect_software() -> Software:
-    experimental = os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
     return Software(
         cuda=cuda_version(),
         cudnn=cudnn_version(),
         rocm=rocm_version(),
         magma=magma_version(),
         flash_attention=_has_flash_attention(),
-        experimental_rocm_attention=experimental,
+        experimental_rocm_attention=experimental_rocm_attention(),
     )
+
+
+def experimental_rocm_attention() -> bool:
+    return os.environ.get("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") == "1"
 
 
 def cuda_version() -> Version:

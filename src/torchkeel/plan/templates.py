@@ -109,4 +109,5 @@ def template_key(request: Request) -> Hashable:
     fixed = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
     for name in _FREE_TO_DIFFER:
         del fixed[name]
-    return repr(fixed | {"command": split_command(request.command)[0]})
+    command, _ = split_command(request.command)
+    return repr(fixed | {"command": command, "platform": request.profile.backend})

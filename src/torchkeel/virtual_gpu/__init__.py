@@ -2,14 +2,16 @@
 
 In the order in which a call passes through them, its parts are:
 
-    cuda/         the native half of `torch.cuda`, answered from the card's profile
+    cuda/         the native half of `torch.cuda` or `torch.xpu`, answered from the card's profile
     bridge/       C++ that makes libtorch believe in the card
-    kernels/      a CUDA kernel for every operator
+    kernels/      a kernel for every operator
     compiler/     Triton launches and torch.compile
     distributed/  process groups and collectives
     execution/    gives a call its results, scratch memory and values, and emits its event
     cpu_kernels/  computes values on the CPU
     state/        memory, values and findings
+
+None of them names a vendor: they ask `seam`, and `vendors/` holds what differs.
 """
 
 from torchkeel.virtual_gpu.activation import activate, active, prepare

@@ -30,8 +30,8 @@ def set_bindings(bindings: Mapping[str, object]) -> None:
         patching.define(f"torch._C:{name}", value)
 
 
-def finish_cuda_module(generators: tuple[Any, ...], properties: Callable[[int], object]) -> None:
-    """Set the two names that the real `_cuda_init` adds to `torch.cuda`."""
+def finish_card_module(generators: tuple[Any, ...], properties: Callable[[int], object]) -> None:
+    """Set the two names that a real first use adds to `torch.cuda` or `torch.xpu`."""
     patching.define(f"torch.{platform().device_type}:default_generators", generators)
     patching.define(f"torch.{platform().device_type}:_get_device_properties", properties)
 
@@ -193,6 +193,10 @@ def fake_context(context: object) -> contextlib.AbstractContextManager[None]:
 def is_triton_op(name: str) -> bool:
     """Whether it was defined with `torch.library.triton_op`."""
     return name.partition(".")[0] in getattr(torch._library.triton, "triton_ops_to_kernels", {})
+
+
+def overrideable_attention_is_enabled() -> bool:
+    return bool(_C._get_overrideable_sdp_enabled())
 
 
 def attention_priority() -> list[int]:

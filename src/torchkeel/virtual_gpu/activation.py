@@ -1,10 +1,12 @@
 """Puts the virtual GPU in place as the program imports torch."""
 
 import atexit
+import importlib
 import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from torchkeel.base.errors import UnsupportedError, UsageError
 from torchkeel.base.import_hook import before_import, when_imported
@@ -13,6 +15,7 @@ from torchkeel.gpu_allocator.settings import Settings
 from torchkeel.gpu_core import require_core
 from torchkeel.hardware.catalog import find_profile
 from torchkeel.hardware.profile import DeviceProfile
+from torchkeel.virtual_gpu import seam
 from torchkeel.virtual_gpu.bridge import build, native
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.state.findings import Findings
@@ -27,8 +30,8 @@ def active() -> VirtualGpu | None:
 
 
 def prepare(profile: DeviceProfile, conf: str | None) -> None:
-    """Check the card and the settings, and build the bridge, for processes yet to be started."""
-    _checked_settings(profile, conf)
+    """Check the settings, and build the bridge, for processes yet to be started."""
+    _checked_settings(conf)
     build.bridge_library(_torch_folder())
 
 
@@ -57,10 +60,11 @@ def activate(
         profile = find_profile(profile)
     if not 1 <= device_count <= native.MAX_DEVICES:
         raise UsageError(f"there can be 1 to {native.MAX_DEVICES} virtual GPUs, not {device_count}")
-    settings = _checked_settings(profile, conf)
+    settings = _checked_settings(conf)
     _check_process()
     build.bridge_library(_torch_folder())
 
+    seam.choose(profile.platform)
     findings = Findings()
     memory = Memory(
         profile,
@@ -91,14 +95,8 @@ def _check_process() -> None:
         )
 
 
-def _checked_settings(profile: DeviceProfile, conf: str | None) -> Settings | None:
+def _checked_settings(conf: str | None) -> Settings | None:
     require_core()
-    if profile.backend != "cuda":
-        raise UnsupportedError(
-            f"the virtual GPU models NVIDIA cards only, and {profile.name} is not one: its "
-            "kernels, workspaces and choice of attention differ. Use an NVIDIA card with as much "
-            f"memory, or record a snapshot and run `torchkeel replay --device {profile.name}`"
-        )
     Settings.from_environment(os.environ)  # a mistake in it is better reported now than mid-run
     return None if conf is None else Settings.parse(conf)
 
@@ -115,17 +113,22 @@ def _plug_in(gpu: VirtualGpu) -> None:
     native.load(folder, build.bridge_library(folder), gpu.device_count)
 
 
-def _install_bindings(gpu: VirtualGpu) -> None:
-    from torchkeel.virtual_gpu import cuda
+def _vendors(module: str) -> Any:
+    return importlib.import_module(
+        f"{__package__}.vendors.{seam.platform().vendor.lower()}.{module}"
+    )
 
-    cuda.install(gpu)
+
+def _install_bindings(gpu: VirtualGpu) -> None:
+    from torchkeel.virtual_gpu import _torch
+
+    _torch.set_bindings(_vendors("surface").bindings(gpu))
 
 
 def _install_kernels(gpu: VirtualGpu) -> None:
     from torchkeel.virtual_gpu import compiler, kernels
-    from torchkeel.virtual_gpu.cuda import patches
 
-    kernels.install(gpu)
-    patches.install(gpu)
+    kernels.install(gpu, _vendors("kernels").VENDOR)
+    _vendors("surface").patch(gpu)
     compiler.install(gpu)
     atexit.register(wait_for_idle_threads, "pt_autograd_")

@@ -52,16 +52,23 @@ class VirtualGpu:
         """Become another card, as `activate` would make it. Nothing may have been allocated yet."""
         if any(map(self.peak_reserved, range(self.device_count))):
             raise UsageError("a virtual GPU that has been used can't become another card")
+        if profile.platform is not self.memory.profile.platform:
+            raise UsageError("a virtual GPU can't become another vendor's card")
         settings = None if conf is None else Settings.parse(conf)
         self.memory.configure(profile, settings, context_bytes, keep_going)
         native.forget_memo()
         self.start_clock()
 
     def start_clock(self) -> None:
-        """Only a plan has one, once torch is imported, and if its card has rates."""
+        """Only a plan has one, once torch is imported, and if its card can be timed."""
         self.clock, profile = None, self.memory.profile
         self.events.set_stage("clock")
-        if self.values and not self.compute_values and not missing_rates(profile):
+        if (
+            self.values
+            and not self.compute_values
+            and profile.platform.is_timed
+            and not missing_rates(profile)
+        ):
             from torchkeel.virtual_gpu.clock.clock import Clock
 
             self.clock = Clock(Card(profile), self.events, self.device_count)

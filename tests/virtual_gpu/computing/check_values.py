@@ -1,4 +1,4 @@
-"""With `compute_values`, the kernels that only CUDA has give what the CPU gives."""
+"""With `compute_values`, the kernels that only a card has give what the CPU gives."""
 
 import copy
 
@@ -9,8 +9,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
+from virtual_session import DEVICE, VENDOR
 
+CARD = torch.get_device_module(DEVICE)
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+FUSED = FUSED if VENDOR == "NVIDIA" else FUSED[:2]
 
 
 def outcome(module, *inputs):
@@ -57,9 +60,9 @@ def test_layers_match_the_cpu(name, cudnn, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "enabled", cudnn)
     make, shape = LAYERS[name]
     layer, batch = make(), torch.randn(shape)
-    twin = copy.deepcopy(layer).cuda()
+    twin = copy.deepcopy(layer).to(DEVICE)
     expected = outcome(layer, batch)
-    torch.testing.assert_close(outcome(twin, batch.cuda()), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(outcome(twin, batch.to(DEVICE)), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("backend", FUSED)
@@ -70,13 +73,23 @@ def test_fused_attention_matches_the_cpu(backend):
     tensors = torch.randn(3, 2, 4, 9, 16).half()
     expected = outcome(attend, *tensors.float())
     with sdpa_kernel(backend):
-        got = outcome(attend, *tensors.cuda())
+        got = outcome(attend, *tensors.to(DEVICE))
     torch.testing.assert_close(got, expected, atol=5e-3, rtol=5e-3, check_dtype=False)
 
 
+@pytest.mark.parametrize("name", ["lstm", "gru", "transformer", "transposed"])
+@torch.no_grad()
+def test_inference_matches_the_cpu(name):
+    make, shape = LAYERS[name]
+    layer, batch = make().eval(), torch.randn(shape)
+    expected = layer(batch)
+    got = layer.to(DEVICE)(batch.to(DEVICE))
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4, check_device=False)
+
+
 def test_attention_drops_the_same_weights_in_both_passes():
-    query = torch.randn(1, 1, 16, 16, device="cuda")
-    value = torch.eye(16, device="cuda").view_as(query).requires_grad_()
+    query = torch.randn(1, 1, 16, 16, device=DEVICE)
+    value = torch.eye(16, device=DEVICE).view_as(query).requires_grad_()
     weights = F.scaled_dot_product_attention(query, query, value, dropout_p=0.5)
     weights.backward(value.detach())
     assert 0 < (weights == 0).sum() < 256
@@ -85,13 +98,17 @@ def test_attention_drops_the_same_weights_in_both_passes():
 
 def test_autocast_and_the_scaler_train_and_skip_an_overflow():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 8)).cuda()
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 8)).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, fused=True)
-    scaler, batch, losses = torch.amp.GradScaler(init_scale=2.0**20), torch.eye(8).cuda(), []
+    scaler, batch, losses = (
+        torch.amp.GradScaler(DEVICE, init_scale=2.0**20),
+        torch.eye(8).to(DEVICE),
+        [],
+    )
     for _ in range(20):
         optimizer.zero_grad()
-        with torch.autocast("cuda"):
-            loss = F.cross_entropy(model(batch), torch.arange(8, device="cuda"))
+        with torch.autocast(DEVICE):
+            loss = F.cross_entropy(model(batch), torch.arange(8, device=DEVICE))
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -115,25 +132,25 @@ def test_assorted_operators_match_the_cpu():
         lambda t: t.clone().resize_(100)[:48],
         lambda t: torch.softmax(t.half(), 1, dtype=torch.float32),
     ):
-        torch.testing.assert_close(operation(x.cuda()).cpu(), operation(x))
+        torch.testing.assert_close(operation(x.to(DEVICE)).cpu(), operation(x))
 
 
 def test_random_state_is_the_gpus_own():
     torch.manual_seed(1)
-    host_state, state = torch.get_rng_state(), torch.cuda.get_rng_state()
-    first, second = torch.rand(4, device="cuda"), torch.rand(4, device="cuda")
+    host_state, state = torch.get_rng_state(), CARD.get_rng_state()
+    first, second = torch.rand(4, device=DEVICE), torch.rand(4, device=DEVICE)
     assert not torch.equal(first, second)
     assert torch.equal(torch.get_rng_state(), host_state)
-    torch.cuda.set_rng_state(state)
-    assert torch.equal(torch.rand(4, device="cuda"), first)
-    generator = torch.Generator("cuda").manual_seed(1)
-    assert torch.equal(torch.rand(4, device="cuda", generator=generator), first)
-    with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator"):
-        torch.rand(4, device="cuda", generator=torch.Generator())
+    CARD.set_rng_state(state)
+    assert torch.equal(torch.rand(4, device=DEVICE), first)
+    generator = torch.Generator(DEVICE).manual_seed(1)
+    assert torch.equal(torch.rand(4, device=DEVICE, generator=generator), first)
+    with pytest.raises(RuntimeError, match=f"Expected a '{DEVICE}' device type for generator"):
+        torch.rand(4, device=DEVICE, generator=torch.Generator())
 
 
 def test_checkpointing_repeats_dropout():
-    x = torch.ones(64, device="cuda", requires_grad=True)
+    x = torch.ones(64, device=DEVICE, requires_grad=True)
     dropped = checkpoint(lambda t: F.dropout(t, 0.5), x, use_reentrant=False)
     dropped.sum().backward()
     assert set(dropped.tolist()) == {0, 2}

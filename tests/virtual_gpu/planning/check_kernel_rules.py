@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.virtual_gpu.kernels import attention_choice
+from torchkeel.virtual_gpu.vendors.nvidia.kernels import VENDOR
 
 MIB = 1 << 20
 IS_NEW = torch.__version__ >= "2.14"
@@ -66,7 +68,8 @@ def test_what_cudnn_attention_accepts(deterministic):
     def accepts(sm, width=64, length=8, mask=None):
         query, key = (tensor(1, 2, size, width, dtype=torch.half) for size in (length, 8))
         request = attention_choice.Request(query, key, key, mask, 0.0, False, False)
-        return attention_choice._cudnn_accepts(request, sm)
+        card = DeviceProfile(name="", product="", architecture=f"sm_{sm}", total_memory=1)
+        return VENDOR.attention[attention_choice.CUDNN](request, card)
 
     assert [accepts(sm, width=256) for sm in (80, 90, 100)] == [False, True, IS_NEW]
     assert [accepts(sm, length=1) for sm in (90, 100)] == [True, not IS_NEW]

@@ -1,5 +1,6 @@
 """What kernels take besides their results."""
 
+import dataclasses
 import threading
 
 import pytest
@@ -99,9 +100,10 @@ def test_only_a_non_blocking_transfer_converts_on_the_gpu(peak):
     ],
 )
 def test_the_card_and_the_inputs_choose_the_attention(
-    capability, dtype, options, expected, monkeypatch
+    capability, dtype, options, expected, gpu, monkeypatch
 ):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    card = dataclasses.replace(gpu.profile, architecture="sm_{}{}".format(*capability))
+    monkeypatch.setattr(gpu.memory, "profile", card)
     options = dict(options)
     query = tensor(2, 8, 128, 64, dtype=dtype)
     key = query[:, :2] if options.get("enable_gqa") else query

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from virtual_session import DEVICE, VENDOR
 
 transformers = pytest.importorskip("transformers")
 
@@ -37,7 +38,7 @@ def test_trainer(precision, tmp_path):
     pytest.importorskip("accelerate").state.AcceleratorState._reset_state(True)
     trainer = transformers.Trainer(llama(), arguments, train_dataset=examples())
     assert trainer.train().training_loss > 0
-    assert trainer.model.device.type == "cuda"
+    assert trainer.model.device.type == DEVICE
     assert all(state["step"] == 2 for state in trainer.optimizer.state.values())
     assert trainer.evaluate(examples())["eval_loss"] > 0
 
@@ -52,12 +53,13 @@ def test_accelerate():
         model, torch.optim.AdamW(model.parameters()), loader
     )
     for batch in loader:
-        assert batch["input_ids"].is_cuda
+        assert batch["input_ids"].device.type == DEVICE
         accelerator.backward(model(**batch).loss)
         optimizer.step()
     assert not optimizer.step_was_skipped
 
 
+@pytest.mark.skipif(VENDOR == "Intel", reason="Lightning has no accelerator for it")
 def test_lightning(tmp_path):
     lightning = pytest.importorskip("lightning")
 
@@ -68,7 +70,7 @@ def test_lightning(tmp_path):
 
         def training_step(self, batch):
             loss = self.model(**batch).loss
-            assert loss.is_cuda
+            assert loss.device.type == DEVICE
             self.log("loss", loss, prog_bar=True)
             return loss
 
@@ -84,30 +86,32 @@ def test_lightning(tmp_path):
 
 def test_lora_has_gradients_only_for_its_adapters():
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(llama().bfloat16().cuda(), peft.LoraConfig(task_type="CAUSAL_LM"))
-    ids = torch.randint(4000, (8, 128), device="cuda")
+    model = peft.get_peft_model(
+        llama().bfloat16().to(DEVICE), peft.LoraConfig(task_type="CAUSAL_LM")
+    )
+    ids = torch.randint(4000, (8, 128), device=DEVICE)
     model(input_ids=ids, labels=ids).loss.backward()
     trained = [name for name, weight in model.named_parameters() if weight.grad is not None]
     assert len(trained) == 8
     assert all("lora" in name for name in trained)
 
 
-@pytest.mark.parametrize("device_map", [None, "cuda", "auto"])
+@pytest.mark.parametrize("device_map", [None, DEVICE, "auto"])
 def test_from_pretrained(device_map, tmp_path):
     llama().save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, dtype=torch.bfloat16, device_map=device_map
     )
-    model = model if device_map else model.cuda()
-    assert model(torch.ones(1, 8, dtype=torch.long, device="cuda")).logits.shape == (1, 8, 4000)
+    model = model if device_map else model.to(DEVICE)
+    assert model(torch.ones(1, 8, dtype=torch.long, device=DEVICE)).logits.shape == (1, 8, 4000)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 3}], ids=str
 )
 def test_generation_runs_to_its_maximum_length(options):
-    prompt = torch.randint(1, 4000, (2, 8), device="cuda")
-    generated = llama().cuda().generate(prompt, max_new_tokens=12, pad_token_id=0, **options)
+    prompt = torch.randint(1, 4000, (2, 8), device=DEVICE)
+    generated = llama().to(DEVICE).generate(prompt, max_new_tokens=12, pad_token_id=0, **options)
     assert generated.shape == (2, 20)
     assert generated[:, :8].tolist() == prompt.tolist()
     assert 0 <= generated.min() <= generated.max() < 4000
@@ -118,7 +122,7 @@ def test_mixture_of_experts(experts):
     config = transformers.MixtralConfig(**SIZES, num_local_experts=4, output_router_logits=True)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.bfloat16, experts_implementation=experts
-    ).cuda()
-    ids = torch.randint(4000, (8, 128), device="cuda")
+    ).to(DEVICE)
+    ids = torch.randint(4000, (8, 128), device=DEVICE)
     model(input_ids=ids, labels=ids).loss.backward()
     assert all(weight.grad is not None for weight in model.parameters())

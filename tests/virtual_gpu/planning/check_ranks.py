@@ -10,20 +10,22 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
+from virtual_session import DEVICE
 
 WIDTH, LAYERS = 4096, 4
+CARD = torch.get_device_module(DEVICE)
 LAYER = WIDTH * WIDTH * 4
 MODEL = LAYERS * LAYER
 
 
 def layers():
     return nn.Sequential(
-        *(nn.Linear(WIDTH, WIDTH, bias=False, device="cuda") for _ in range(LAYERS))
+        *(nn.Linear(WIDTH, WIDTH, bias=False, device=DEVICE) for _ in range(LAYERS))
     )
 
 
 def batch():
-    return torch.randn(1, WIDTH, device="cuda")
+    return torch.randn(1, WIDTH, device=DEVICE)
 
 
 def backward(model):
@@ -33,7 +35,7 @@ def backward(model):
 @pytest.fixture
 def held(in_use):
     """The bytes in use since the check began, give or take the activations of one row."""
-    backward(nn.Linear(WIDTH, 2, device="cuda"))  # takes cuBLAS's workspaces
+    backward(nn.Linear(WIDTH, 2, device=DEVICE))  # takes cuBLAS's workspaces
     before = in_use()
     return lambda: pytest.approx(in_use() - before, abs=LAYER // 256)
 
@@ -51,8 +53,8 @@ def test_ddp_has_buckets_as_large_as_the_gradients(join, held, rank, as_view, co
 
 def test_ddp_with_unused_parameters_and_synchronised_batch_norm(join):
     join(rank=1, world_size=2)
-    net = nn.Sequential(nn.Linear(WIDTH, 8), nn.SyncBatchNorm(8)).cuda()
-    net.spare = nn.Parameter(torch.ones(4, device="cuda"))
+    net = nn.Sequential(nn.Linear(WIDTH, 8), nn.SyncBatchNorm(8)).to(DEVICE)
+    net.spare = nn.Parameter(torch.ones(4, device=DEVICE))
     model = DistributedDataParallel(net, find_unused_parameters=True)
     for _ in range(2):
         backward(model)
@@ -84,13 +86,13 @@ def test_fsdp2_peaks_in_backward_with_buffers_on_streams_of_their_own(join, peak
     # A layer's weights and gradient, the next one's gather, and the last one's reduce-scatter,
     # when two layers already have the shards of their gradients.
     assert peak(backward, model) == pytest.approx(4 * LAYER + 2 * LAYER // 8, abs=LAYER // 256)
-    segments = torch.cuda.memory_snapshot()
+    segments = CARD.memory_snapshot()
     assert len({each["stream"] for each in segments if each["total_size"] >= LAYER}) >= 2
 
 
 def test_hsdp_shards_within_a_node_alone(join, held, groups):
-    join(rank=13, world_size=32, device_id=torch.device("cuda", 0))
-    mesh = init_device_mesh("cuda", (4, 8), mesh_dim_names=("replicate", "shard"))
+    join(rank=13, world_size=32, device_id=torch.device(DEVICE, 0))
+    mesh = init_device_mesh(DEVICE, (4, 8), mesh_dim_names=("replicate", "shard"))
     model = shard(layers(), mesh=mesh)
     backward(model)
     assert held() == 2 * MODEL // 8
@@ -101,7 +103,7 @@ def test_hsdp_shards_within_a_node_alone(join, held, groups):
 def test_tensor_parallel_under_fsdp2_with_no_explicit_init(groups, held, monkeypatch):
     monkeypatch.setenv("RANK", "5")
     monkeypatch.setenv("WORLD_SIZE", "16")
-    mesh = init_device_mesh("cuda", (4, 4), mesh_dim_names=("data", "tensor"))
+    mesh = init_device_mesh(DEVICE, (4, 4), mesh_dim_names=("data", "tensor"))
     styles = {"[02]": parallel.ColwiseParallel(), "[13]": parallel.RowwiseParallel()}
     model = parallel.parallelize_module(layers(), mesh["tensor"], styles)
     assert held() == MODEL // 4

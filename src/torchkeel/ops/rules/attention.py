@@ -35,10 +35,10 @@ def _gradient_accumulators(query: Tensor, key: Tensor, splits: int = 1, rows: in
     yield (
         splits * rows * round_up(width, 32 if width <= 128 else 64) * FLOAT
     )  # the query's gradient
-    yield from _gradients_for_each_head(query, key, key)
+    yield from gradients_for_each_head(query, key, key)
 
 
-def _gradients_for_each_head(query: Tensor, key: Tensor, value: Tensor) -> Needs:
+def gradients_for_each_head(query: Tensor, key: Tensor, value: Tensor) -> Needs:
     """With grouped queries, each query head gets a key and a value gradient, to be summed."""
     if key.size(1) != query.size(1):
         yield from (each.nbytes * query.size(1) // key.size(1) for each in (key, value))
@@ -95,7 +95,7 @@ def efficient_backward(
     """_efficient_attention_backward, and workspace_size in mem_eff_attention/kernel_backward.h"""
     batch, heads, length, width = query.shape
     yield _by_position(grad)
-    yield from _gradients_for_each_head(query, key, value)
+    yield from gradients_for_each_head(query, key, value)
     yield batch * heads * length * FLOAT  # the softmax's row sums
     tiles = round_up(length, 64) * round_up(width, 64) // 64**2
     yield batch * heads * tiles * (64**2 * FLOAT + 16)  # the query's gradient, a lock to each tile

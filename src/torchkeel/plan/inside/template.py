@@ -23,6 +23,7 @@ from torchkeel.launch.job import Job
 from torchkeel.plan import handover, processes
 from torchkeel.plan.inside.fork_point import ForkPoint
 from torchkeel.virtual_gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import card_module
 
 _exit_at_once = os._exit
 _HARMLESS_FILES = ("/proc/", "/dev/null", "/dev/urandom")
@@ -86,7 +87,7 @@ class Template:
         with open("/proc/self/maps") as mappings:
             shares_memory = any(line.split()[1] == "rw-s" for line in mappings)
         return not (
-            sys.modules["torch"].cuda.is_initialized()
+            card_module().is_initialized()
             or not guard.allows_sending()
             or threading.active_count() > 1
             or threading.current_thread() is not threading.main_thread()

@@ -4,12 +4,13 @@ from importlib.util import find_spec
 
 from torchkeel.virtual_gpu.compiler import caches, dynamo, eager, inductor, triton, tuning
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 
 
 def install(gpu: VirtualGpu) -> None:
     dynamo.install()
     triton.install(gpu)
-    if gpu.compute_values or find_spec("triton") is None:
+    if gpu.compute_values or platform().device_type != "cuda" or find_spec("triton") is None:
         eager.install(gpu)
     else:
         caches.install()

@@ -9,6 +9,7 @@ import torch
 from torchkeel.base import patching
 from torchkeel.snapshots.model import Frame
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.stacks import current_lines, program_frames
 
 # Higher-order operators use Dynamo to capture their functions, and then run them eagerly.
@@ -56,7 +57,16 @@ def _report(gpu: VirtualGpu, site: Frame) -> None:
     if site in gpu.findings.compiled_at:
         return
     gpu.findings.compiled_at.append(site)
-    if not gpu.compute_values:
+    if gpu.compute_values:
+        return
+    if platform().device_type != "cuda":
+        reason = (
+            f"Inductor's back end for {platform().vendor} is not modelled, so the code ran "
+            "eagerly. Compiled code often needs less memory, and sometimes more."
+        )
+        gpu.findings.skip("torch.compile", f"{reason} Plan without it, or measure on the card")
+        gpu.findings.note("compile_ran_eagerly", reason, overestimates=True)
+    else:
         gpu.findings.note(
             "compile_needs_triton",
             "torch.compile ran eagerly because Triton is not installed, and compiled code often "

@@ -12,15 +12,14 @@ from torchkeel.base.errors import refused_by_card
 from torchkeel.ops.rules.limits import MAX_GRID_HEIGHT
 from torchkeel.virtual_gpu.compiler import interpreter, launches
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 
 _TUNING_BUFFER_BYTES = 256 << 20  # what `triton.testing.do_bench` allocates to flush the L2 cache
 
 
 def install(gpu: VirtualGpu) -> None:
     patching.replace("triton.backends.nvidia.driver:CudaUtils", lambda: _DriverUtils(gpu))
-    patching.replace(
-        "triton.backends.nvidia.driver:CudaDriver.is_active", staticmethod(lambda: True)
-    )
+    patching.replace("triton.backends.amd.driver:HIPUtils", lambda: _DriverUtils(gpu))
     # Where it finds no driver, Unsloth runs `ldconfig` to repair the machine.
     patching.replace("triton.backends.nvidia.driver:libcuda_dirs", list)
     if gpu.compute_values:
@@ -67,7 +66,7 @@ def _launch(gpu: VirtualGpu, kernel: Any, grid: Any, /, *args: Any, **kwargs: An
 def _time_once(call: Callable[[], object], **_options: object) -> list[float]:
     """Allocates what timing a kernel would, and returns its three quantiles."""
     call()
-    flush = torch.empty(_TUNING_BUFFER_BYTES, dtype=torch.uint8, device="cuda")
+    flush = torch.empty(_TUNING_BUFFER_BYTES, dtype=torch.uint8, device=platform().device_type)
     call()
     del flush
     return [1.0, 1.0, 1.0]
@@ -104,12 +103,13 @@ class _DriverUtils:
     def __init__(self, gpu: VirtualGpu) -> None:
         self._findings = gpu.findings
 
-    def get_device_properties(self, device: int) -> dict[str, int]:
+    def get_device_properties(self, device: int) -> dict[str, Any]:
         properties: Any = torch.cuda.get_device_properties(device)
         return {
             "max_shared_mem": properties.shared_memory_per_block_optin,
             "max_num_regs": properties.regs_per_multiprocessor,
             "multiprocessor_count": properties.multi_processor_count,
+            "arch": properties.gcnArchName,
             "warpSize": properties.warp_size,
             "sm_clock_rate": properties.clock_rate,
             "mem_clock_rate": properties.memory_clock_rate,

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from torchkeel.virtual_gpu import _torch
 from torchkeel.virtual_gpu.bridge import native
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import card_module, platform
 
 # An A100's, for a profile that has none: programs divide by these.
 _USUAL_L2_CACHE = 40 << 20
@@ -47,7 +49,11 @@ class DeviceProperties:
     pci_domain_id: int = 0
 
 
-def bindings(gpu: VirtualGpu) -> dict[str, object]:
+Describe = Callable[[DeviceProfile, int], object]
+"""Gives the properties of the device with that index."""
+
+
+def bindings(gpu: VirtualGpu, describe: Describe) -> dict[str, object]:
     first_user: list[int] = []  # the process that started CUDA
 
     def start() -> None:
@@ -56,13 +62,13 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         first_user.append(os.getpid())
         generator = torch.ops.torchkeel_virtual.default_generator
         generators = tuple(generator(index) for index in range(gpu.device_count))
-        properties = [_properties(gpu, index) for index in range(gpu.device_count)]
-        _torch.finish_cuda_module(generators, properties.__getitem__)
+        properties = [describe(gpu.profile, index) for index in range(gpu.device_count)]
+        _torch.finish_card_module(generators, properties.__getitem__)
 
     def set_device(index: int) -> None:
         if index >= gpu.device_count:
-            raise torch.AcceleratorError("CUDA error: invalid device ordinal")
-        torch.cuda.init()
+            raise torch.AcceleratorError(f"{platform().dispatch_key} error: invalid device ordinal")
+        card_module().init()
         bridge.set_device(index)
 
     def exchange_device(index: int) -> int:
@@ -89,8 +95,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
     }
 
 
-def _properties(gpu: VirtualGpu, index: int) -> DeviceProperties:
-    profile = gpu.profile
+def properties_of(profile: DeviceProfile, index: int) -> DeviceProperties:
     major, minor = profile.compute_capability or (0, 0)
     # A profile has only the product of the bus's width and clock, which is what programs want.
     bandwidth = profile.memory_gb_per_second or _USUAL_GB_PER_SECOND

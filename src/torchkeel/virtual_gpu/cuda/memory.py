@@ -53,7 +53,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
     set_fraction = on_device(CachingAllocator.set_memory_fraction)
     configure = on_all_devices(lambda each, text: each.configure(each.settings.updated(text)))
     return {
-        **pools.bindings(memory, on_device),
+        **pools.bindings(memory, on_device, refuse("a MemPool with its own allocator")),
         "_cuda_memoryStats": stats,
         "_cuda_resetPeakMemoryStats": reset_peaks,
         "_cuda_resetAccumulatedMemoryStats": reset_totals,
@@ -61,7 +61,6 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         "_cuda_setMemoryFraction": lambda fraction, device: set_fraction(device, fraction),
         "_cuda_getMemoryFraction": on_device(_fraction),
         "_cuda_attach_out_of_memory_observer": observe_overflows,
-        "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_cudaCachingAllocator_set_allocator_settings": configure,
         "_cuda_cudaCachingAllocator_is_enabled": lambda: True,
         "_cuda_cudaCachingAllocator_enable": refuse("caching_allocator_enable"),
@@ -69,9 +68,6 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
         "_cuda_cudaCachingAllocator_raw_alloc": lambda size, stream: (
             size and memory.allocate(size, bridge.current_device(), stream)
         ),
-        "_cuda_CUDAAllocator": type("_cuda_CUDAAllocator", (), {}),
-        "_cuda_customAllocator": refuse("CUDAPluggableAllocator"),
-        "_cuda_changeCurrentAllocator": refuse("change_current_allocator"),
         "_cuda_hostMemoryStats": _no_host_stats,
         "_cuda_resetPeakHostMemoryStats": lambda: None,
         "_cuda_resetAccumulatedHostMemoryStats": lambda: None,

@@ -1,41 +1,65 @@
 """The few Python functions of torch that must be replaced, because they go around the bridge."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
 from torchkeel.base import patching
 from torchkeel.virtual_gpu import _torch
-from torchkeel.virtual_gpu.bridge import native
 from torchkeel.virtual_gpu.gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import is_on_card, platform
 
 
 def install(gpu: VirtualGpu) -> None:
-    if torch.version.cuda is None:
-        patching.replace("torch.version:cuda", "{}.{}".format(*native.CUDA_VERSION))
+    """For a card whose type is "cuda"."""
+    install_for_any_card()
+    if not (torch.version.cuda or torch.version.hip):
         _serve_legacy_types()
-    # The fast path of nn.Transformer is built on nested tensors. Its slow path computes the same.
-    torch.backends.mha.set_fastpath_enabled(False)
-    # Or else transformers would download CUDA binaries for a card that it believes in.
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
     patching.replace("torch.cuda.nccl:is_available", lambda tensors: False)
     _replace_nvml(gpu)
-    _serve_storages()
     _refuse_sharing(gpu)
+
+
+def install_for_any_card() -> None:
+    # The fast path of nn.Transformer is built on nested tensors. Its slow path computes the same.
+    torch.backends.mha.set_fastpath_enabled(False)
+    # Or else transformers would download binaries for a card that it believes in.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    _serve_storages()
+    _withdraw("xpu" if platform().device_type == "cuda" else "cuda")
     _torch.disable_script_fusion()
 
 
-def _replace_nvml(gpu: VirtualGpu) -> None:
-    def refuse(*_args: object) -> None:
-        raise gpu.findings.refuse("an NVML query", "it has no temperature, clock or utilisation")
+def sensor_refusal(gpu: VirtualGpu, library: str) -> Callable[..., NoReturn]:
+    def refuse(*_args: object) -> NoReturn:
+        raise gpu.findings.refuse(f"{library} query", "it has no temperature, clock or utilisation")
 
+    return refuse
+
+
+def _withdraw(other: str) -> None:
+    """The other device type fails as in a build without it, but says what to use instead."""
+
+    def refuse() -> NoReturn:
+        raise AssertionError(
+            f"Torch not compiled with {other.upper()} enabled. The virtual GPU is an "
+            f'{platform().vendor} card: use "{platform().device_type}", or torch.accelerator'
+        )
+
+    patching.replace(f"torch.{other}:_is_compiled", lambda: False)
+    patching.replace(f"torch.{other}:_lazy_init", refuse)
+    patching.define(f"torch._C:_{other}_init", lambda: refuse())
+
+
+def _replace_nvml(gpu: VirtualGpu) -> None:
     def device_memory_used(device: Any = None) -> int:
         free, total = torch.cuda.mem_get_info(device)
         return total - free
 
     patching.replace("torch.cuda:_device_count_nvml", lambda: gpu.device_count)
-    patching.replace("torch.cuda:_get_pynvml_handler", refuse)
+    patching.replace("torch.cuda:_get_pynvml_handler", sensor_refusal(gpu, "an NVML"))
     patching.replace("torch.cuda:device_memory_used", device_memory_used)
 
 
@@ -45,7 +69,7 @@ def _serve_storages() -> None:
     @patching.wrap("torch:UntypedStorage.__new__")
     def new(create: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device")
-        if device is None or torch.device(device).type != "cuda":
+        if device is None or torch.device(device).type != platform().device_type:
             return create(cls, *args, **kwargs)
         size_or_bytes = args[0] if args else 0
         make = torch.empty if isinstance(size_or_bytes, int) else torch.tensor
@@ -54,7 +78,7 @@ def _serve_storages() -> None:
 
     @patching.wrap("torch:UntypedStorage.resize_")
     def resize_(resize: Any, storage: Any, size: int) -> Any:
-        if storage.device.type != "cuda":
+        if storage.device.type != platform().device_type:
             return resize(storage, size)
         with _torch.without_dispatch_modes():
             torch.ops.torchkeel_virtual.resize_storage(storage, size)
@@ -78,7 +102,7 @@ class _LegacyType(type):
         return torch.empty(0, dtype=cls.dtype, device="cuda").new(*args, **kwargs)
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype == cls.dtype
+        return isinstance(value, torch.Tensor) and is_on_card(value) and value.dtype == cls.dtype
 
 
 def _serve_legacy_types() -> None:

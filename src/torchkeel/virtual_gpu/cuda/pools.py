@@ -11,17 +11,28 @@ from torchkeel.virtual_gpu.state.memory import Memory
 PoolId = tuple[int, int]
 
 
-def bindings(memory: Memory, on_device: Callable[..., Callable[..., Any]]) -> dict[str, object]:
+def bindings(
+    memory: Memory,
+    on_device: Callable[..., Callable[..., Any]],
+    refuse_allocator: Callable[[], None],
+) -> dict[str, object]:
     numbers = itertools.count(1)
     acquire = on_device(lambda allocator, pool, flags: allocator.pools.acquire(pool, **flags))
     release = on_device(lambda allocator, pool: allocator.pools.release(pool))
 
     class MemPool:
         allocator = None
+        _id: Any = None
 
         def __init__(
-            self, _allocator: None, _by_user: bool, use_on_oom: bool = False, no_split: bool = False
+            self,
+            allocator: object,
+            _by_user: bool,
+            use_on_oom: bool = False,
+            no_split: bool = False,
         ) -> None:
+            if allocator is not None:
+                refuse_allocator()
             flags = {"use_on_oom": use_on_oom, "no_split": no_split}
             self._device = bridge.current_device()
             self._id = acquire(self._device, (0, next(numbers)), flags)
@@ -34,6 +45,8 @@ def bindings(memory: Memory, on_device: Callable[..., Callable[..., Any]]) -> di
             return int(memory.allocators[self._device].pools[self._id].users)
 
         def __del__(self) -> None:
+            if self._id is None:
+                return
             allocator = memory.allocators[self._device]
             with memory.settled():
                 allocator.pools.release(self._id)

@@ -92,7 +92,7 @@ def bindings(gpu: VirtualGpu) -> dict[str, object]:
 
     def checked(device: int) -> int:
         if device >= gpu.device_count:
-            raise torch.AcceleratorError("CUDA error: invalid device ordinal")
+            raise torch.AcceleratorError(f"{platform().dispatch_key} error: invalid device ordinal")
         return bridge.current_device() if device < 0 else device
 
     def current_stream(device: int) -> int:

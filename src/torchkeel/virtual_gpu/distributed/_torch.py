@@ -157,6 +157,11 @@ def claim_nccl(process_group: type, version: int) -> None:
     patching.define("torch._C:_nccl_version_suffix", lambda: b"")
 
 
+def claim_xccl() -> None:
+    patching.replace(f"{_C10D}:_XCCL_AVAILABLE", True)
+    patching.replace(f"{_C10D}:_NCCL_AVAILABLE", False)
+
+
 def checkpoint_alone(is_alone: Callable[[ProcessGroup | None], bool]) -> None:
     """Make `torch.distributed.checkpoint` work without the other ranks, as with `no_dist`."""
 

@@ -1,4 +1,4 @@
-"""The names by which programs look for NCCL and configure it, on a wheel that has none."""
+"""The names by which programs look for NCCL or XCCL and configure it, on a wheel that has none."""
 
 import datetime
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ import torch
 
 from torchkeel.virtual_gpu.bridge.native import NCCL_VERSION
 from torchkeel.virtual_gpu.distributed import _torch
+from torchkeel.virtual_gpu.seam import platform
 
 
 class ProcessGroupNCCL:
@@ -23,6 +24,8 @@ class ProcessGroupNCCL:
 
 
 def install() -> None:
-    if not torch.distributed.is_nccl_available():
+    if platform().process_group == "xccl":
+        _torch.claim_xccl()
+    elif not torch.distributed.is_nccl_available():
         major, minor, patch = NCCL_VERSION
         _torch.claim_nccl(ProcessGroupNCCL, major << 32 | minor << 16 | patch)

@@ -20,17 +20,19 @@ from torchkeel.virtual_gpu.execution.executor import Executor, count_activity
 from torchkeel.virtual_gpu.execution.scratch import Scratch
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.kernels import (
-    attention_choice,
     composed,
     custom,
     foreach,
+    formats,
     host,
     layouts,
     recurrent,
     routes,
     transfers,
 )
+from torchkeel.virtual_gpu.kernels.attention_choice import AttentionChoice
 from torchkeel.virtual_gpu.kernels.registration import Kernel, guarded, library_for
+from torchkeel.virtual_gpu.kernels.vendor import Vendor
 from torchkeel.virtual_gpu.operators import Call, find_operator
 from torchkeel.virtual_gpu.seam import platform
 from torchkeel.virtual_gpu.state.values import Values
@@ -41,18 +43,20 @@ _SEE_RAW_TENSORS = ("host_view", "borrow", "is_invented", "mark_invented")
 _MEMOISED = ("python", "structured", "foreach")
 
 
-def install(gpu: VirtualGpu) -> None:
+def install(gpu: VirtualGpu, vendor: Vendor) -> None:
     values = gpu.values = Values()
-    scratch = Scratch(gpu.memory)
+    scratch = Scratch(gpu.memory, vendor.workspace)
+    attention = AttentionChoice(gpu, vendor.attention, vendor.attention_order)
     strategy: type[Evaluator] = ComputingEvaluator if gpu.compute_values else PlanningEvaluator
     evaluator = strategy(values, gpu.findings)
+    gpu.events.set_stage("formats", on_issue=functools.partial(formats.check, gpu))
     gpu.events.set_stage("kernels", on_issue=scratch.on_issue, on_run=evaluator.on_run)
     gpu.events.set_stage("activity", on_run=count_activity)
     executor = Executor(evaluator, gpu.events)
     handwritten = {
         **transfers.kernels(executor, gpu.memory),
         **composed.kernels(executor),
-        **attention_choice.kernels(),
+        "aten::_fused_sdp_choice": attention.choose,
         **recurrent.kernels(),
     }
     _torch.silence_override_warning()
@@ -69,10 +73,11 @@ def install(gpu: VirtualGpu) -> None:
             bridge.route(name.encode(), route.encode())
     for name, kernel in handwritten.items():
         aten.impl(name, guarded(kernel), key, allow_override=True)
-    recurrent.install(aten)
+    recurrent.install(aten, vendor.fuses_recurrence)
     layouts.install(aten, gpu.findings)
     own = library_for("torchkeel_virtual")
     own.impl("clear_obstacle", gpu.memory.clear_obstacle, key)
+    own.impl("refuse_allocation", gpu.memory.refuse_allocation, key)
     own.impl("deliver_orderings", guarded(gpu.events.flush), key)
     own.impl("elapsed_time", functools.partial(_elapsed_time, gpu), key)
     for name, lazy in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
@@ -82,7 +87,8 @@ def install(gpu: VirtualGpu) -> None:
         host.install(own, values, gpu.findings)
         _memoise(["aten::copy_", *(name for name, route in routed.items() if route in _MEMOISED)])
     custom.install(executor)
-    _torch.set_bindings({**scratch.bindings(), **attention_choice.bindings()})
+    vendor.install(gpu, attention)
+    _torch.set_bindings({**scratch.bindings(), **attention.bindings()})
     if TORCH_RELEASE > NEWEST_KNOWN_RELEASE:
         known = "{}.{}".format(*NEWEST_KNOWN_RELEASE)
         gpu.findings.note(

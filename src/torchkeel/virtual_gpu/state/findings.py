@@ -80,6 +80,7 @@ class Findings:
         self.compiled_at: list[Frame] = []
         self.guessed_sizes = GuessedSizes()
         self.cudnn_call_bytes = 0
+        self.formats: set[str] = set()  # those that it used, of the ones that some cards lack
 
     def guess(self, kind: GuessKind, description: str) -> Guess:
         if is_printing_a_tensor():  # which also selects its finite elements, to choose a format

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.base.sizes import MAX_SIZE, format_size
@@ -27,6 +27,7 @@ from torchkeel.virtual_gpu.state.stacks import NO_MODULE, WORKSPACE_MODULE
 if TYPE_CHECKING:
     from torchkeel.virtual_gpu.state.modules import ModuleTracker
 
+_NO_LIMIT = 2**64 - 1
 _as_dict = functools.cache(Frame._asdict)
 
 
@@ -51,7 +52,7 @@ class Memory:
         self.always_records = record
         self._max_entries = max_entries
         self.modules: ModuleTracker | None = None  # set before the first allocation, or never
-        self._workspaces: dict[tuple[int, int, int], int] = {}  # by thread, device and stream
+        self._workspaces: dict[tuple[int, str, int, int], int] = {}
         self._earlier_peaks = [(0, 0)] * device_count
         self.configure(profile, settings, context_bytes, keep_going)
         self.first_event_time: float | None = None  # of a recorded allocation, since the epoch
@@ -85,6 +86,8 @@ class Memory:
                 settings = Settings.from_environment(os.environ)
                 self.allocators = self._make_allocators(settings)
             stacks.prepare_reader()
+            # It is the segment that the driver refuses, and those grow by 2 MiB.
+            bridge.limit_allocations(self.profile.max_allocation >> 21 << 21 or _NO_LIMIT)
             if self.always_records:
                 self.record(self._max_entries)
             for allocator in self.allocators:
@@ -124,6 +127,10 @@ class Memory:
         else:
             self._overflow(self.allocators[device], kind, size)
 
+    def refuse_allocation(self, size: int, device: int) -> None:
+        """For a request above the card's largest allocation, however much is free."""
+        self._overflow(self.allocators[device], "full", size)
+
     def free(self, address: int) -> None:
         with self.settled():
             if not self.requested(address):
@@ -142,19 +149,19 @@ class Memory:
         if requested:
             self.allocators[device].native.record_stream(address, stream)
 
-    def keep_cublas_workspace(self, device: int, size: Callable[[], int]) -> None:
-        """cuBLAS keeps one for each handle and stream, and each thread has its own handle."""
+    def keep_blas_workspace(self, device: int, library: str, size: int) -> None:
+        """A library keeps one for each handle and stream, and each thread has its own handle."""
         stream = bridge.current_stream(device)
-        key = threading.get_ident(), device, stream
-        if key not in self._workspaces and (nbytes := size()):
-            self._workspaces[key] = self.allocate(nbytes, device, stream, WORKSPACE_MODULE)
+        key = threading.get_ident(), library, device, stream
+        if key not in self._workspaces and size:
+            self._workspaces[key] = self.allocate(size, device, stream, WORKSPACE_MODULE)
 
     def free_cublas_workspaces(self, only_on: tuple[int, int] | None = None) -> None:
         """Those of one device and stream, or all."""
         native.forget_memo()  # a remembered product would not ask for its workspace again
         native.settle()
         for key in list(self._workspaces):
-            if only_on in (None, key[1:]):
+            if only_on in (None, key[2:]):
                 native.free(self._workspaces.pop(key, 0))
 
     def peaks(self, device: int) -> tuple[int, int]:
@@ -217,3 +224,4 @@ class Memory:
             raise torch.OutOfMemoryError(str(error))
         allocator.set_capacity(MAX_SIZE)
         allocator.native.limit = None
+        bridge.limit_allocations(_NO_LIMIT)

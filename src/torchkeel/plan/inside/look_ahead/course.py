@@ -36,6 +36,7 @@ from torchkeel.plan.inside.steps import Steps
 from torchkeel.report.wording import count, place
 from torchkeel.snapshots.model import Frame
 from torchkeel.virtual_gpu import Overflow, VirtualGpu, _torch
+from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.stacks import current_lines, line_of_thread
 
 # For each second of --look-ahead: the kernels of a whole plan, and the seconds for which a program
@@ -147,7 +148,7 @@ class Course:
     def _before_first_call(self, module: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
         """Tracing slows Python down, so it waits until imports and preparations are over."""
         tensors = (next(module.parameters(), None), *inputs)
-        if any(getattr(each, "is_cuda", False) is True for each in tensors):
+        if any(is_on_card(each) for each in tensors):
             self._start_tracing()
 
     def _note_training(self, *, is_a_step: bool) -> None:

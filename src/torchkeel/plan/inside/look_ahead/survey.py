@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchkeel.virtual_gpu import _torch
+from torchkeel.virtual_gpu.seam import is_on_card
 
 Shape = tuple[int, ...]
 
@@ -158,7 +159,7 @@ class Survey:
             else:
                 beaten.append(name)
         if beaten and is_served:  # the program may change it, and a copy on the card would count
-            is_on_card = any(getattr(part, "is_cuda", False) for part in parts_of(batch))
+            is_on_card = any(is_on_card(part) for part in parts_of(batch))
             batch = None if is_on_card else fresh_copy(batch)
         self.records |= {name: Record(measures[name], self.count, batch) for name in beaten}
         return bool(beaten)

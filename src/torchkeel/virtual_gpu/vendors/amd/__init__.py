@@ -1,0 +1,1 @@
+"""AMD's cards. ROCm builds of PyTorch keep CUDA's device type, module and allocator."""

@@ -1,0 +1,1 @@
+"""Intel's cards, which PyTorch calls XPUs. Paths are under aten/src/ATen/native."""
