@@ -262,6 +262,31 @@ def test_a_short_program_without_an_optimizer_runs_whole(tmp_path):
     assert "The program ran to its end" in result.text
 
 
+def test_invented_metrics_neither_stop_a_job_early_nor_hide_its_best_model(tmp_path):
+    source = """
+        class Stopper:
+            patience, waited = 3, 0
+
+            def __call__(self):
+                self.waited += 1
+                return self.waited >= self.patience
+
+        best, bad, stopper = 1.0, 0, Stopper()
+        for epoch in range(90):
+            train()
+            accuracy = model(tokens(4).cuda()).mean().item()
+            if accuracy > best:
+                best, bad, copy = accuracy, 0, take(1)
+            else:
+                bad += 1
+            if bad >= 5 or stopper(): break
+        print(epoch, best)
+        """
+    result = planned(tmp_path, source)
+    assert (result.stdout, result.json["verdict"]) == ("89 0.5\n", "fits")
+    assert result.device["peak_allocated_bytes"] > 2 * GIB
+
+
 RUNS_OUT = {
     "each epoch keeps a graph": """
         history = []

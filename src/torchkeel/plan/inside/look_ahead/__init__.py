@@ -9,6 +9,7 @@ course.py     starts all this, ends a plan that would take too long, and gives t
 tracer.py     finds the model's calls, the loops around them and the conditions inside those
 loop.py       one loop: whether it repeats itself, and how far to skip
 branches.py   the user's branches that never ran, and whose turn can't be foreseen
+improvement.py  keeps invented metrics from stopping a job early
 run.py        what the whole run has shown so far
 pace.py       estimates the card's time for what is skipped
 schedules.py  forecasts when a condition will turn

@@ -1,6 +1,7 @@
 """Starts the look-ahead, ends a plan that would take too long, and says what was covered."""
 
 import ast
+import atexit
 import contextlib
 import copy
 import os
@@ -80,6 +81,7 @@ class Course:
         self._first_call = register_module_forward_pre_hook(self._before_first_call)
         warnings.filterwarnings("ignore", ".*when there are global hooks")  # ours is about to go
         self._follow_loaders()
+        atexit.register(lambda: self._tracer().stop())
 
         @patching.wrap("torch._dynamo.convert_frame:_compile")
         def compile_untraced(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +102,8 @@ class Course:
             self._kernels, self._busy_at = kernels, now
             if now - self._told_at > _PROGRESS_SECONDS and self._tracers:
                 self._told_at, steps = now, count(self._run.steps.count, "step")
-                tell(f"still planning, after {steps}, at {place(line_of_thread(0))}")
+                line = line_of_thread(0)
+                tell(f"still planning, after {steps}{f', at {place(line)}' if line else ''}")
         if kernels > _KERNELS * max(coverage.look_ahead_seconds, 1):
             return True
         if not coverage.has_skipped:
@@ -116,7 +119,7 @@ class Course:
         coverage = copy.copy(run.coverage)
         coverage.gaps = [*coverage.gaps, *self._branches.gaps(), *run.lossy_gaps()]
         coverage.gaps += run.report_passes(coverage)
-        coverage.unfinished_at = next(self._unfinished(), None) if is_cut_off else None
+        coverage.unfinished_at = next(self._unfinished(), None)
         trace = traceback.walk_tb(getattr(sys, "last_traceback", None))
         lines = [frames.place_of(*each) for each in trace]
         users = [each for each in lines if frames.owner_of(each.filename) is Owner.USER]
@@ -229,6 +232,8 @@ class Course:
     def _unfinished(self) -> Iterator[Frame]:
         """Where a program that is still running has work before it that may use the card."""
         spent = self._spent_loop
+        if not threading.main_thread().is_alive():  # it has run to its end
+            return
         if isinstance(spent, ast.While) and not has_an_exit(spent):
             return
         if os.getpid() != self._pid:  # a fork has its parent's stack, but not its future

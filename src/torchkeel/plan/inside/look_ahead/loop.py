@@ -175,7 +175,9 @@ class Loop:
         was_surprising = run.surprises + run.first_tests > self._news
         self._news = run.surprises + run.first_tests
         for schedule, outcome in self.outcomes:
-            if schedule.note(outcome, was_surprising=was_surprising):
+            # A library's conditions also turn for reasons of its own, as a progress bar's do.
+            is_notable = schedule.condition.is_users or schedule.is_due or was_surprising
+            if schedule.note(outcome, was_surprising=was_surprising) and is_notable:
                 self._turned.add(schedule)
                 run.turns += 1
             if schedule.is_rare(outcome):
@@ -235,6 +237,7 @@ class Loop:
     def _check_forecasts(self) -> None:
         """A condition that was due may lie behind another one, which must then turn again."""
         for track, sightings in self._awaited.items():
+            track.schedule.is_due = False
             if track.schedule.sightings == sightings:
                 track.misses += 1
                 if not track.was_tested_since(self._mark.position):
@@ -346,7 +349,7 @@ class Loop:
             periods = _periods_in(self._loaders.items())
             self._ended.update(self._loaders)
         if not self._is_worth_skipping(self._periods if periods is None else periods):
-            self._awaited = due if turn == 0 else {}
+            self._await(due if turn == 0 else ())
             self._idle_until = self.position + ((periods or 0) - 3) * self._period.iterations
             return
         hidden = self._hidden_growth(gathered)
@@ -361,10 +364,10 @@ class Loop:
         if periods is None:
             self._leave(gathered)
         elif periods:
-            self._awaited = due if periods == turn else {}
+            self._await(due if periods == turn else ())
             self._skip(frame, periods, gathered, hidden)
 
-    def _next_turn(self, horizon: int) -> tuple[int | None, dict[Track, int]]:
+    def _next_turn(self, horizon: int) -> tuple[int | None, list[Track]]:
         """The periods before the first turn that we want, and the conditions that are due then."""
         tracks = [track for track in self.tracks.values() if track.misses < _MAX_MISSES]
         if self._is_out_of_patience and self._periods > 2 * _PATIENT_PERIODS:
@@ -374,8 +377,13 @@ class Loop:
             turn = track.forecast(self.position, self._period.iterations, horizon + 1)
             if turn is not None:
                 found[track] = horizon = turn
-        due = {t: t.schedule.sightings for t, turn in found.items() if turn == horizon}
+        due = [track for track, turn in found.items() if turn == horizon]
         return (horizon if found else None), due
+
+    def _await(self, tracks: Iterable[Track]) -> None:
+        self._awaited = {track: track.schedule.sightings for track in tracks}
+        for track in self._awaited:
+            track.schedule.is_due = True
 
     def _gives_up_on(self, schedule: Schedule) -> bool:
         """Each of its turns has brought something new."""

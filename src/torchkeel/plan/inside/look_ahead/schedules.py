@@ -29,6 +29,7 @@ class Schedule:
     def __init__(self, condition: Condition) -> None:
         self.condition = condition
         self.sightings = 0  # of turns, and of outcomes that were wanted
+        self.is_due = False  # a loop has skipped to its turn
         self.counts: Counter[Outcome] = Counter()
         self.seconds: dict[Outcome, float] = {}  # that the card works more with a rare outcome
         self._latest: Outcome | None = None

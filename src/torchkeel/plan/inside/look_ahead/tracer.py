@@ -20,6 +20,7 @@ from torchkeel.plan.coverage import LoaderCoverage
 from torchkeel.plan.inside.look_ahead import _stack, frames
 from torchkeel.plan.inside.look_ahead.branches import Branches
 from torchkeel.plan.inside.look_ahead.feeds import Batches, Items, items_left_in
+from torchkeel.plan.inside.look_ahead.improvement import assume_improvement
 from torchkeel.plan.inside.look_ahead.loop import Loop
 from torchkeel.plan.inside.look_ahead.run import ModelCall, Run
 from torchkeel.plan.inside.look_ahead.schedules import Schedule
@@ -37,7 +38,7 @@ class Tracer:
         self.run, self.branches = run, branches
         self.loops: list[Loop] = []  # outermost first
         self.packages: set[str] = set()
-        self.is_paused = False
+        self.is_paused = self.is_stopped = False
         self._call: _Call | None = None
         self._tests: Counter[Hashable] = Counter()  # in the running iteration
         self._blanks: Counter[Condition] = Counter()
@@ -47,12 +48,17 @@ class Tracer:
 
     def start(self, frame: FrameType) -> None:
         """May be called again, since an error in a trace function switches tracing off."""
-        if self.is_paused or sys.gettrace() == self._on_call:
+        if self.is_paused or self.is_stopped or sys.gettrace() == self._on_call:
             return
         calls = [each for each in frames.outwards(frame) if _is_a_model_call(each.f_code)]
         if calls:
             calls[-1].f_trace = self._begin_call(calls[-1])
         sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        """Call this on its thread, before Python takes our modules apart."""
+        self.is_stopped = True
+        sys.settrace(None)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -268,6 +274,8 @@ class _Frame:
         if tracer.loops:
             if self._visits is not None:
                 tracer.branches.note_statement(statement, frame)
+            if assume_improvement(statement, frame, is_users=self._visits is not None):
+                tracer.run.gpu.findings.guess("value", "the model was taken to keep improving")
             if (condition := condition_of(statement, self._visits is not None)).leaves:
                 tracer.test(condition, frame)
 
@@ -311,7 +319,8 @@ class _Iterator:
             loop.is_fetching = False
 
     def __del__(self) -> None:
-        self._tracer.close(self._loop)
+        if not self._tracer.is_stopped:
+            self._tracer.close(self._loop)
 
 
 def _is_a_model_call(code: CodeType) -> bool:
