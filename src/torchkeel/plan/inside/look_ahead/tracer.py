@@ -163,6 +163,8 @@ class Tracer:
             return self._begin_call
         if frames.owner_of(filename) is Owner.USER:
             return self._follow
+        if filename.endswith("/tqdm.py"):  # a progress bar, whose conditions follow the clock
+            return None
         if frames.owner_of(filename) is Owner.LIBRARY and _package_of(frame) in self.packages:
             return lambda frame: None if self._call else self._follow(frame)
         return None
