@@ -33,7 +33,8 @@ def restore_layout(
             continue
         if home not in expandable:
             base = start.bases[home]
-            expandable[home] = native.add_expandable(*cache, base, max(ends[home] - base, 0) + 1)
+            reach = min(max(ends[home] - base, 0) + 1, WORD - 1)
+            expandable[home] = native.add_expandable(*cache, base, reach)
         segments[held.address] = expandable[home]
         native.map_above(expandable[home], held.address, held.size, site)
 

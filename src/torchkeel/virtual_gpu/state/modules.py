@@ -42,8 +42,9 @@ class ModuleTracker:
             for frame in program_frames()
             if _torch.calls_a_module(frame.f_code.co_filename, frame.f_code.co_name)
         ]
-        models = map(_folded_names, reversed(running))
-        names = next((each for each in models if module_id in each), {})
+        searched: set[int] = set()
+        model = next((each for each in running[::-1] if _holds(each, module_id, searched)), None)
+        names = {} if model is None else _folded_names(model)
         native.name_module(module_id, NO_MODULE)  # so that the allocation goes on in any case
         for key, (module, name) in names.items():
             self._known[key] = ref(module, partial(self._forget, key))
@@ -76,6 +77,16 @@ def _role_of(filename: str, function: str) -> int:
     if function == STARTS_BACKWARD:
         return _BACKWARD_CALL
     return _NAMED if _LOSS_FUNCTION.search(function) else _NO_ROLE
+
+
+def _holds(root: nn.Module, module_id: int, searched: set[int]) -> bool:
+    """Running modules mostly lie inside each other, so what was searched in vain is skipped."""
+    waiting = [root]
+    while waiting and id(waiting[-1]) != module_id:
+        if id(module := waiting.pop()) not in searched:
+            searched.add(id(module))
+            waiting += _torch.children_of(module).values()
+    return bool(waiting)
 
 
 def _folded_names(root: nn.Module) -> dict[int, tuple[nn.Module, ModuleName]]:
