@@ -99,12 +99,13 @@ def test_a_step_has_a_time_a_split_a_cost_and_a_trace(tmp_path):
     assert time["split_seconds"]["products"] > 0.8 * seconds
     assert time["forward_flops"] == 8 * 2 * 16384 * 4096**2
     assert result.json["cost"] == pytest.approx(seconds / 1000)
-    assert "Loading data and other work on the CPU are not included" in result.text
+    assert "Work on the CPU is not included" in result.text
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     kernels = [event for event in events if event.get("cat") == "kernel"]
-    assert sum(event["name"] in ("mm", "addmm") for event in kernels) == 5 * (3 * 8 - 1)
-    assert sum(event["dur"] for event in kernels) == pytest.approx(5e6 * seconds, rel=0.05)
+    steps = result.json["steps"]
+    assert sum(event["name"] in ("mm", "addmm") for event in kernels) == steps * (3 * 8 - 1)
+    assert sum(event["dur"] for event in kernels) == pytest.approx(steps * 1e6 * seconds, rel=0.05)
 
 
 def test_a_job_that_waits_for_the_host_is_rough(tmp_path):

@@ -159,8 +159,8 @@ class Survey:
             else:
                 beaten.append(name)
         if beaten and is_served:  # the program may change it, and a copy on the card would count
-            is_on_card = any(is_on_card(part) for part in parts_of(batch))
-            batch = None if is_on_card else fresh_copy(batch)
+            has_moved = any(is_on_card(part) for part in parts_of(batch))
+            batch = None if has_moved else fresh_copy(batch)
         self.records |= {name: Record(measures[name], self.count, batch) for name in beaten}
         return bool(beaten)
 
