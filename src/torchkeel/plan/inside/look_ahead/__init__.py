@@ -1,3 +1,10 @@
+"""Takes a program to its end, by skipping the iterations of its loops that only repeat others.
+
+Once a loop's iterations are alike, the plan works out the next one that will differ: the step at
+which a condition such as `step % 500 == 0` turns, the largest batch, or the last iteration. It puts
+the program into the state that it would have then, and lets it go on as written. What it can
+neither run nor bound becomes a gap in the verdict.
+
 course.py       starts all this, ends a plan that would take too long, and gives the result
 tracer.py       finds the model's calls, the loops around them and the conditions inside those
 loop.py         one loop: how far to skip in it, and the skip
