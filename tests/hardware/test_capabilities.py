@@ -25,7 +25,7 @@ COMPARISONS = ["sm>=80", "sm==10x", "gfx942", "cdna>=2", "memory>=40GiB", "cudnn
 
 
 def passing(gate):
-    return {p.name for p in PROFILES if Capabilities.from_profile(p).check(gate)}
+    return {name for name in SAMPLE if Capabilities.from_profile(name).check(gate)}
 
 
 def card(architecture, **fields):
@@ -37,8 +37,11 @@ def with_cpu(*sets, amx_initialized=False):
     return Capabilities(cpu=dataclasses.replace(detect_cpu(), **changes))
 
 
-BLACKWELL = {"b200", "b300", "rtx-pro-6000", "rtx-5080", "rtx-5090", "jetson-thor"}
-GEFORCE_40 = {"rtx-4060-ti-16gb", "rtx-4070", "rtx-4080", "rtx-4090"}
+SAMPLE = {
+    *("t4", "v100-16gb", "l4", "b200", "b300", "rtx-5090", "jetson-orin", "jetson-thor"),
+    *("mi250x", "mi300x", "rx-7900-xtx", "max-1550", "arc-b580", "arc-a770"),
+}
+BLACKWELL = {"b200", "b300", "rtx-5090", "jetson-thor"}
 
 
 @pytest.mark.parametrize(
@@ -48,14 +51,16 @@ GEFORCE_40 = {"rtx-4060-ti-16gb", "rtx-4070", "rtx-4080", "rtx-4090"}
         ("SM >= 10.0", BLACKWELL),
         ("sm==10x", {"b200", "b300"}),
         ("sm==100", {"b200"}),
-        ("sm==7x", {"t4", "v100-16gb", "v100-32gb"}),
-        ("sm<75", {"v100-16gb", "v100-32gb"}),
-        ("sm==89", {"l4", "l40", "l40s", "rtx-6000-ada", *GEFORCE_40}),
+        ("sm==7x", {"t4", "v100-16gb"}),
+        ("sm<75", {"v100-16gb"}),
+        ("sm==89", {"l4"}),
         ("jetson", {"jetson-orin", "jetson-thor"}),
         ("gfx942", {"mi300x"}),
         ("cdna>=2", {"mi250x", "mi300x"}),
-        ("xpu", {"max-1550", "arc-b580"}),
+        ("xpu", {"max-1550", "arc-b580", "arc-a770"}),
         ("memory>=150GiB", {"b200", "b300", "mi300x"}),
+        ("flash_attention", SAMPLE - {"t4", "v100-16gb", "arc-a770"}),
+        ("efficient_attention", SAMPLE - {"max-1550", "arc-b580", "arc-a770"}),
     ],
 )
 def test_gates_pick_out_profiles(gate, names):

@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -56,7 +58,18 @@ def test_every_profile_has_a_source_and_answers_to_all_its_names():
         ("A10 24GB", "a10"),
         ("A10G 24GB", "a10g"),
         ("L40 48GB", "l40"),
-        ("Tesla V100-PCIE-32GB", "v100-32gb"),
+        ("Tesla V100-PCIE-32GB", "v100-pcie-32gb"),
+        ("V100 32GB", "v100-32gb"),
+        ("A100 80GB PCIe", "a100-pcie-80gb"),
+        ("PCIe A100 40 GB", "a100-pcie-40gb"),
+        ("141 GB H200", "h200"),
+        ("H200 141GB PCIe", "h200-nvl"),
+        ("RTX PRO 6000 Max-Q", "rtx-pro-6000-max-q"),
+        ("4060", "rtx-4060"),
+        ("4060 Laptop", "rtx-4060-laptop"),
+        ("A100 MIG 1g.10gb", "a100-mig-1g-10gb"),
+        ("7900XTX", "rx-7900-xtx"),
+        ("B60", "arc-pro-b60"),
         ("A100 SXM 80GB HBM2e", "a100-80gb"),
         ("H100 94GB", "h100-nvl"),
         ("H100 PCIe 80GB", "h100-pcie"),
@@ -77,7 +90,8 @@ def test_names_are_forgiving(typed, name):
         ("A100", "could mean a100-40gb or a100-80gb"),
         ("T4 24GB", "did you mean t4"),
         ("RTX 3060 8GB", "did you mean rtx-3060"),
-        ("RTX 4060", "no device is called"),
+        ("RTX 3050", "did you mean rtx-3050-laptop"),
+        ("B200 PCIe", "did you mean b200"),
         ("RTX 4060 Ti 8GB", "did you mean rtx-4060-ti-16gb"),
         ("RTX 4080 Laptop", "did you mean rtx-4080"),
         ("RTX 6000", "could mean"),
@@ -97,6 +111,23 @@ def test_another_card_is_never_taken_for_a_near_one(typed, message):
 def test_case_and_separators_never_matter(profile, separator, upper):
     typed = profile.name.replace("-", separator)
     assert find_profile(typed.upper() if upper else typed).name == profile.name
+
+
+def test_pcie_cards_have_no_nvlink():
+    cards = [card for card in device_profiles() if re.search("pcie|nvl|mig", card.name)]
+    assert len(cards) > 10
+    assert not any(card.nvlink_gb_per_second for card in cards)
+
+
+def test_a_price_is_saved_for_one_card_and_changes_nothing_else(own_profiles):
+    own_profiles("format_version = 1")
+    ours = find_profile("l4")
+    own_profiles(
+        'format_version = 1\n[devices.l4]\nbased_on = "l4"\nprice_per_hour = 0.8\n'
+        '[devices.half]\nbased_on = "l4"\ntotal_memory = "11 GiB"\n'
+    )
+    assert find_profile("l4") == dataclasses.replace(ours, price_per_hour=0.8)
+    assert find_profile("half").price_per_hour is None
 
 
 def test_users_add_derive_and_replace_profiles(own_profiles):

@@ -8,18 +8,33 @@ from typing import TypeVar
 from torchkeel.base.errors import UsageError
 from torchkeel.cli.options import parse_count
 from torchkeel.hardware.catalog import device_profiles, find_profile
-from torchkeel.hardware.profile import DeviceProfile
+from torchkeel.hardware.profile import KINDS, DeviceProfile
 from torchkeel.plan.search.question import Range
 
 Value = TypeVar("Value")
 
+_OTHER_WORDS = {"all": "nvidia", "mig": "slice", "datacenter": "data-center"}
+
 
 def parse_devices(text: str) -> list[DeviceProfile]:
-    if text.strip().lower() == "all":
-        cards = (card for card in device_profiles() if card.backend == "cuda")
-        return sorted((c for c in cards if not c.is_integrated), key=lambda card: card.total_memory)
-    names = [name for name in text.split(",") if name.strip()]
-    return list(dict.fromkeys(map(find_profile, names or [text])))
+    names = [name for name in text.split(",") if name.strip()] or [text]
+    return list(
+        dict.fromkeys(card for name in names for card in _group(name) or [find_profile(name)])
+    )
+
+
+def _group(name: str) -> list[DeviceProfile]:
+    """A vendor's whole cards, or NVIDIA's of one kind. Smallest first."""
+    word = "-".join(name.lower().split())
+    word = _OTHER_WORDS.get(word, word)
+
+    def belongs(card: DeviceProfile) -> bool:
+        vendor = card.platform.vendor.lower()
+        if word in KINDS:
+            return (card.kind, vendor) == (word, "nvidia")
+        return vendor == word and card.kind not in ("laptop", "slice") and not card.is_integrated
+
+    return sorted(filter(belongs, device_profiles()), key=lambda card: card.total_memory)
 
 
 def parse_largest(text: str) -> Range:

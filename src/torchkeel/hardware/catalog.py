@@ -22,7 +22,8 @@ _BRANDING = re.compile(
 _GIGABYTES = re.compile(r"\b(\d+) ?(gib|gb|g)\b")
 # How a card is plugged in and what its memory is made of, which seldom tell two profiles apart.
 _PACKAGING = re.compile(r"pcie|sxm\d?|hbm\de?|gddr\dx?")
-_VARIANTS = {"ti", "super"}  # an RTX 4060 is not short for an RTX 4060 Ti
+_VARIANTS = {"ti", "super", "laptop", "mig"}  # an RTX 4060 is not short for an RTX 4060 Ti
+_FORMS = {"pcie", "nvl", "q"}  # these may be left out, unless the card also comes in a plain form
 
 
 def device_profiles() -> list[DeviceProfile]:
@@ -73,15 +74,22 @@ def _matches(name: str, profiles: list[DeviceProfile]) -> list[DeviceProfile]:
         [p for p in profiles if p.name == name]
         or [p for p in profiles if key and key == _key(p.name)]
         or [p for p in profiles if key and key in map(_key, _spellings(p))]
-        or [p for p in profiles if _is_described_by(p, words)]
-        or [p for p in profiles if _is_described_by(p, essential)]
+        or _described_by(words, profiles)
+        or _described_by(
+            essential, [p for p in profiles if not ("pcie" in words and p.nvlink_gb_per_second)]
+        )
     )
+
+
+def _described_by(words: set[str], profiles: list[DeviceProfile]) -> list[DeviceProfile]:
+    found = [profile for profile in profiles if _is_described_by(profile, words)]
+    return [p for p in found if _FORMS.intersection(_words(p.name)) <= words] or found
 
 
 def _is_described_by(profile: DeviceProfile, words: set[str]) -> bool:
     own = {word for word in _words(profile.name) if not _GIGABYTES.fullmatch(word)}
     vocabulary = _vocabulary(profile)
-    names_it = words & own and own & _VARIANTS <= words
+    names_it = (words & own) - _FORMS - _VARIANTS and own & _VARIANTS <= words
     return bool(names_it) and all(_is_its_size(word, profile) for word in words - vocabulary)
 
 
@@ -116,7 +124,7 @@ def _words(name: str) -> list[str]:
     text = unicodedata.normalize("NFKC", re.sub("[®™]", " ", name)).casefold()
     text = "".join(char for char in text if unicodedata.category(char) != "Cf")  # invisible
     text = _BRANDING.sub(" ", re.sub(r"[^\w()]+|_", " ", text))
-    text = re.sub(r"(?<=\brtx)(?=\d)|(?<=\d)(?=(ti|super)\b)", " ", text)
+    text = re.sub(r"(?<=\b[rg]tx)(?=\d)|(?<=\d)(?=(ti|super|xtx?)\b)", " ", text)
     return re.findall(r"\w+", _GIGABYTES.sub(r"\1gb", text))
 
 

@@ -1,9 +1,14 @@
-"""What sets each vendor's cards apart, as far as data can say it."""
+"""What sets each vendor's cards apart, as far as data can say it.
+
+docs/accuracy.md has the sources of the sizes.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Backend = Literal["cuda", "rocm", "xpu"]
+
+_MIB = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +26,12 @@ class Platform:
     """This and the next two are the names of its libraries, for reports."""
     convolutions: str
     collectives: str
+    context_bytes: tuple[int, int] | None = None
+    """The lowest and the typical size of its context, unless the threads decide them."""
+    workspace_ratio: int = 2
+    """The most that a convolution's workspace takes, in sizes of the call's tensors."""
+    communicator_bytes: tuple[int, int] = (688 * _MIB, 688 * _MIB)
+    """The typical buffers of a process's first communicator, and of each further one."""
     is_timed: bool = False
     """Whether the model of time was fitted to, and checked on, this vendor's cards."""
 
@@ -49,6 +60,9 @@ AMD = Platform(
     runtime="HIP",
     convolutions="MIOpen",
     collectives="RCCL",
+    context_bytes=(150 * _MIB, 370 * _MIB),
+    workspace_ratio=5,
+    communicator_bytes=(1024 * _MIB, 666 * _MIB),
 )
 INTEL = Platform(
     backend="xpu",
@@ -59,5 +73,6 @@ INTEL = Platform(
     runtime="Level Zero",
     convolutions="oneDNN",
     collectives="XCCL",
+    context_bytes=(0, 512 * _MIB),
 )
 PLATFORMS = {platform.backend: platform for platform in (NVIDIA, AMD, INTEL)}

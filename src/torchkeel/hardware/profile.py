@@ -15,6 +15,7 @@ FEATURES = (
     "efficient_attention",
     "cudnn_attention",
 )
+KINDS = ("data-center", "workstation", "desktop", "laptop", "slice", "embedded")
 PRECISIONS = ("float64", "float32", "tf32", "float16", "bfloat16", "float8", "int8")
 
 _SM = re.compile(r"sm_([1-9]\d?)(\d)", re.ASCII)
@@ -30,6 +31,8 @@ class DeviceProfile:
     """Our short name, such as "a100-80gb"."""
     product: str
     """What `get_device_name()` returns."""
+    kind: str = ""
+    """One of KINDS, if it is known. A slice is a MIG instance."""
     architecture: str
     """Such as "sm_80" (NVIDIA), "gfx942" (AMD) or "xe-hpc" (Intel)."""
     total_memory: int
@@ -56,6 +59,8 @@ class DeviceProfile:
     """Whether the GPU shares its memory with the host."""
     features: Mapping[str, bool] = field(default_factory=dict, hash=False)
     """What the device declares about itself. It wins over the rule for the architecture."""
+    price_per_hour: float | None = None
+    """What the user pays for one. Our own profiles have none."""
     aliases: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
     estimated: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchkeel.base.errors import InputError
 from torchkeel.base.sizes import parse_size
-from torchkeel.hardware.profile import FEATURES, PRECISIONS, DeviceProfile, is_architecture
+from torchkeel.hardware.profile import FEATURES, KINDS, PRECISIONS, DeviceProfile, is_architecture
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -89,13 +89,11 @@ def _profile(name: str, table: dict[str, Any], known: Mapping[str, DeviceProfile
 
 def _derive(name: str, parent: DeviceProfile, fields: dict[str, Any]) -> DeviceProfile:
     """The parent's figures, without what identifies or describes the parent alone."""
-    defaults: dict[str, Any] = {
-        "product": parent.product if name == parent.name else name,
-        "aliases": parent.aliases if name == parent.name else (),
-        "sources": (),
-        "note": f"Based on {parent.name}.",
-        "estimated": tuple(key for key in parent.estimated if key not in fields),
-    }
+    defaults: dict[str, Any] = {"estimated": tuple(k for k in parent.estimated if k not in fields)}
+    if name != parent.name:
+        defaults |= {"product": name, "aliases": (), "price_per_hour": None}
+    if name != parent.name or fields.keys() != {"price_per_hour"}:
+        defaults |= {"sources": (), "note": f"Based on {parent.name}."}
     features = {**parent.features, **fields.get("features", {})}
     return dataclasses.replace(parent, name=name, **{**defaults, **fields, "features": features})
 
@@ -145,6 +143,15 @@ def _rate(value: Any) -> float:
     return float(value)
 
 
+def _rate_or_zero(value: Any) -> float:
+    return 0.0 if type(value) in (int, float) and value == 0 else _rate(value)
+
+
+def _kind(value: Any) -> str:
+    _check_keys([_text(value)], KINDS, "kind")
+    return str(value)
+
+
 def _tflops(value: Any) -> dict[str, float]:
     if not isinstance(value, dict) or "float32" not in value:
         raise TypeError("expected a table with float32, such as { float32 = 30, float16 = 120 }")
@@ -177,16 +184,18 @@ _FIGURES: dict[str, Callable[[Any], Any]] = {
     "l2_cache": parse_size,
     "power_watts": _rate,
     "host_gb_per_second": _rate,
-    "nvlink_gb_per_second": _rate,
+    "nvlink_gb_per_second": _rate_or_zero,
     "network_gb_per_second": _rate,
     "features": _features,
 }
 _READERS: dict[str, Callable[[Any], Any]] = {
     "based_on": _text,
     "product": _text,
+    "kind": _kind,
     "architecture": _architecture,
     **_FIGURES,
     "is_integrated": _flag,
+    "price_per_hour": _rate_or_zero,
     "aliases": _texts,
     "sources": _texts,
     "estimated": _texts,

@@ -18,19 +18,23 @@ class Allowance(NamedTuple):
 
 
 def context_allowance(profile: DeviceProfile) -> Allowance:
-    """The CUDA context, with the kernels and handles of the libraries."""
+    """The driver's context, with the kernels and handles of the libraries."""
     threads = profile.multi_processor_count * profile.max_threads_per_multi_processor
     stacks = (threads or _DEFAULT_THREADS) * _STACK_BYTES
-    low = threads * _STACK_BYTES + 48 * _MIB
-    return Allowance("context", low, 2 * stacks + 64 * _MIB, max(CONTEXT_ALLOWANCE, 4 * stacks))
+    by_threads = threads * _STACK_BYTES + 48 * _MIB, 2 * stacks + 64 * _MIB
+    low, typical = profile.platform.context_bytes or by_threads
+    return Allowance("context", low, typical, max(CONTEXT_ALLOWANCE, 4 * stacks))
 
 
 def allowances(profile: DeviceProfile, cudnn_call_bytes: int, nccl_groups: int) -> list[Allowance]:
     """Those that apply to a program."""
-    found = [context_allowance(profile)]
+    found, platform = [context_allowance(profile)], profile.platform
     if cudnn_call_bytes:
         # When a workspace doesn't fit, PyTorch tries slower algorithms that need less.
-        found.append(Allowance("cudnn", 0, cudnn_call_bytes, 2 * cudnn_call_bytes))
+        most = platform.workspace_ratio * cudnn_call_bytes
+        found.append(Allowance("cudnn", 0, cudnn_call_bytes, most))
     if nccl_groups:
-        found.append(Allowance("nccl", 0, nccl_groups * 688 * _MIB, nccl_groups * 2048 * _MIB))
+        first, further = platform.communicator_bytes
+        typical = first + (nccl_groups - 1) * further
+        found.append(Allowance("nccl", 0, typical, nccl_groups * 2048 * _MIB))
     return found

@@ -6,6 +6,8 @@ from typing import Any
 from rich.table import Column, Table
 
 from torchkeel.base.sizes import format_size
+from torchkeel.hardware.platforms import PLATFORMS
+from torchkeel.hardware.profile import KINDS
 from torchkeel.report.console import console_for, plain
 
 Description = Mapping[str, Any]
@@ -33,8 +35,10 @@ def show_overview(machine: Description, profiles: Sequence[Description]) -> None
         if machine["gpus"]:
             console.print("\nIts GPUs", style="bold")
             console.print(_device_table(machine["gpus"]))
-        console.print("\nProfiles", style="bold")
-        console.print(_device_table(profiles))
+        for backend, platform in PLATFORMS.items():
+            cards = [each for each in profiles if each["backend"] == backend]
+            console.print(f"\nProfiles: {platform.vendor}", style="bold")
+            console.print(_device_table(sorted(cards, key=_by_kind_and_size)))
         console.print(
             "\nMemory is the total that PyTorch reports. `torchkeel devices NAME` tells more.",
             style="dim",
@@ -82,6 +86,8 @@ def _profile_facts(profile: Description) -> Iterable[tuple[str, str]]:
     for label, key in (("SM", "multiprocessor"), ("block", "block_optin")):
         size = profile[f"shared_memory_per_{key}_bytes"]
         yield f"Shared memory per {label}", format_size(size) if size else "unknown"
+    if profile["price_per_hour"] is not None:
+        yield "Price per hour", f"{profile['price_per_hour']:g}"
     extras = {
         "Also called": ", ".join(profile["aliases"]),
         "Estimated": ", ".join(profile["estimated"]),
@@ -90,9 +96,14 @@ def _profile_facts(profile: Description) -> Iterable[tuple[str, str]]:
     yield from ((label, text) for label, text in extras.items() if text)
 
 
+def _by_kind_and_size(profile: Description) -> tuple[int, int]:
+    return [*KINDS, None].index(profile["kind"]), profile["total_memory_bytes"]
+
+
 def _device_table(devices: Sequence[Description]) -> Table:
     table = Table(
         Column("Name", overflow="fold"),
+        "Kind",
         "Arch",
         Column("Memory", justify="right", no_wrap=True),
         Column("SMs", justify="right"),
@@ -107,6 +118,7 @@ def _device_table(devices: Sequence[Description]) -> Table:
         about = "about " if "total_memory" in device["estimated"] else ""
         table.add_row(
             plain(device["name"]),
+            device["kind"] or "",
             plain(device["architecture"]),
             about + format_size(device["total_memory_bytes"]),
             str(device["multi_processor_count"] or "?"),

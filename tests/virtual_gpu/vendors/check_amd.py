@@ -32,7 +32,6 @@ def test_each_blas_library_keeps_its_own_workspace(in_use):
     assert in_use() - before == (76 + 128) * MIB
 
 
-@pytest.mark.skip
 def test_the_choice_of_attention(become):
     def kernel(width=64, key_heads=4, mask=None):
         query, key = (torch.ones(1, n, 8, width, device="cuda").half() for n in (4, key_heads))

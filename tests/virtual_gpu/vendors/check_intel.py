@@ -105,7 +105,6 @@ def test_inference_with_a_mask_is_fused_and_products_keep_no_workspace(peak, in_
     assert in_use() == before
 
 
-@pytest.mark.skip
 def test_alchemist_has_neither_flash_nor_float64(become):
     become("arc-a770")
     query = torch.empty(1, 1, 64, 64, device="xpu", dtype=torch.half, requires_grad=True)

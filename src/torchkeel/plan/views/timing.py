@@ -48,6 +48,11 @@ def parts(plan: Plan, device: PlannedDevice) -> list[tuple[str, float, float]]:
 
 def caveats(plan: Plan) -> list[str]:
     """The sentences that go with the figures, or that say why there are none."""
+    if not plan.card.platform.is_timed:
+        vendor = plan.card.platform.vendor
+        return [
+            f"There is no time, since the model of time has not been fitted to {vendor}'s cards."
+        ]
     if missing := missing_rates(plan.card):
         return [
             f"To get a time, add these keys to {plan.card.name}'s profile: {', '.join(missing)}."

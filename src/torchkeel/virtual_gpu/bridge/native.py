@@ -61,8 +61,8 @@ def load(torch_folder: Path, library: Path, device_count: int) -> None:
         DEVICE_TYPES[platform().device_type],
         device_count,
         cuda_version_number(),
-        cudnn_version_number() if library_name == "cuDNN" else 0,
-        miopen_version_number() if library_name == "MIOpen" else 0,
+        version_number(CUDNN_VERSION) if library_name == "cuDNN" else 0,
+        version_number(MIOPEN_VERSION) if library_name == "MIOpen" else 0,
     )
 
 
@@ -76,11 +76,6 @@ def cuda_version_number() -> int:
     return major * 1000 + minor * 10
 
 
-def cudnn_version_number() -> int:
-    major, minor, patch = CUDNN_VERSION
-    return major * 10000 + minor * 100 + patch
-
-
-def miopen_version_number() -> int:
-    major, minor, patch = MIOPEN_VERSION
+def version_number(version: tuple[int, int, int]) -> int:
+    major, minor, patch = version
     return major * 10000 + minor * 100 + patch
