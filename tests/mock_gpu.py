@@ -52,6 +52,7 @@ def _properties(profile):
             gpu_subslice_count=profile.multi_processor_count,
             has_bfloat16_conversions=profile.features["bf16"],
             has_subgroup_matrix_multiply_accumulate=profile.features["tf32"],
+            has_subgroup_2d_block_io=profile.architecture != "xe-hpg",
         )
     digits = profile.architecture.removeprefix("gfx")  # ROCm reports gfx942 as 9.4
     major, minor = profile.compute_capability or (int(digits[:-2]), int(digits[-2]))

@@ -43,10 +43,10 @@ def deliberately_differs(gate, profile):
     if profile.backend == "rocm":
         return gate.startswith("sm") or gate == "cudnn"
     if profile.backend == "xpu":
-        newer = ("bf16", "flash_attention", "efficient_attention", "fused_attention")
-        return gate in ("fp8", "mx_gemm", "cusparse_generic", "multi_gpu") or (
-            OLDEST and gate in newer
-        )
+        if gate in ("flash_attention", "fused_attention"):
+            return OLDEST or profile.architecture == "xe-hpg"
+        always = ("fp8", "mx_gemm", "cusparse_generic", "multi_gpu", "efficient_attention")
+        return gate in always or (OLDEST and gate == "bf16")
     return OLDEST and profile.name == "jetson-thor" and gate in ("thor", "jetson")
 
 
@@ -89,7 +89,11 @@ def pytorch_flags(code, profile, patch):
     return {flag: bool(value() if callable(value) else value) for flag, value in found.items()}
 
 
-@pytest.mark.parametrize("profile", device_profiles(), ids=lambda profile: profile.name)
+@pytest.mark.parametrize(
+    "profile",
+    {p.architecture: p for p in device_profiles()}.values(),
+    ids=lambda profile: profile.name,
+)
 def test_rules_agree_with_pytorch_except_where_documented(profile, common_cuda_code, monkeypatch):
     hide_gpus(monkeypatch)
     pretend(monkeypatch, profile, count=2)

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.base import patching
+from torchkeel.base.import_hook import when_imported
 from torchkeel.base.sizes import format_size
 from torchkeel.virtual_gpu import VirtualGpu
 from torchkeel.virtual_gpu.events import KernelLaunch
-from torchkeel.virtual_gpu.seam import is_on_card
+from torchkeel.virtual_gpu.seam import is_on_card, platform
 
 if TYPE_CHECKING:
     import torch
@@ -27,9 +29,25 @@ Kernel = Callable[..., Any]
 def install(gpu: VirtualGpu) -> None:
     # Without a description of the card it loads its CPU library, which needs no CUDA.
     patching.replace("bitsandbytes.cuda_specs:get_cuda_specs", lambda: None)
+    patching.replace(
+        "bitsandbytes.cuda_specs:get_rocm_gpu_arch", lambda: gpu.profile.architecture, optional=True
+    )
+    if platform().device_type == "xpu":
+        _load_cpu_library_for_xpu()
     _skip_native_calls(gpu)
     _adapt_kernels(gpu)
     _serve_paged_state(gpu)
+
+
+def _load_cpu_library_for_xpu() -> None:
+    """Its XPU library needs SYCL, and without any it would choose other kernels."""
+
+    def load_again() -> None:
+        module: Any = sys.modules["bitsandbytes.cextension"]
+        library = ctypes.CDLL(module.PACKAGE_DIR / "libbitsandbytes_cpu.so")
+        patching.replace("bitsandbytes.cextension:lib", module.BNBNativeLibrary(library))
+
+    when_imported("bitsandbytes.cextension", load_again)
 
 
 def _skip_native_calls(gpu: VirtualGpu) -> None:
@@ -60,9 +78,9 @@ def _adapt_kernels(gpu: VirtualGpu) -> None:
     @patching.wrap("bitsandbytes._ops:register_kernel")
     def register_kernel(original: Kernel, name: str, device: str, *args: Any, **kwargs: Any) -> Any:
         register = original(name, device, *args, **kwargs)
-        if device in ("cuda", "default"):
+        if device in (platform().device_type, "default"):
             _run_as_written(name)
-        if device != "cuda":
+        if device != platform().device_type:
             return register
         adapt = _compute_on_host if gpu.compute_values else _launch
         return lambda kernel: register(functools.partial(adapt, gpu, name, kernel))

@@ -11,14 +11,17 @@ from typing import Any
 
 from torchkeel.adapters import flash_attn
 from torchkeel.base import patching
+from torchkeel.hardware.platforms import NVIDIA
 from torchkeel.virtual_gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 
 FLASH_REPOSITORY = re.compile(r"[\w-]+/(vllm-)?flash-att(n|ention)-?[234]?(@.*)?")
 
 
 def install(gpu: VirtualGpu) -> None:
     def is_modelled(repository: str) -> bool:
-        return bool(FLASH_REPOSITORY.fullmatch(repository)) and flash_attn.runs_on(gpu)
+        is_flash = bool(FLASH_REPOSITORY.fullmatch(repository))
+        return is_flash and platform() is NVIDIA and flash_attn.runs_on(gpu)
 
     @patching.wrap("kernels:has_kernel", optional=True)
     def has_kernel(original: Callable[..., bool], repo_id: str, *args: Any, **kwargs: Any) -> bool:

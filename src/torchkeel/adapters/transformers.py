@@ -10,7 +10,9 @@ from torchkeel.adapters.numpy import as_invented_tensors
 from torchkeel.base import patching
 from torchkeel.base.errors import refused_by_card
 from torchkeel.base.import_hook import when_imported
+from torchkeel.hardware.platforms import INTEL, NVIDIA
 from torchkeel.virtual_gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 
 _LATER_FLASH_VERSIONS = ("flash_attention_3", "flash_attention_4")
 _LOADER = "transformers.core_model_loading"
@@ -70,10 +72,15 @@ def _offer_flash_attention(gpu: VirtualGpu) -> None:
         **kwargs: Any,
     ) -> str:
         name, capability = attn_implementation, gpu.profile.compute_capability or (0, 0)
+        is_other_build = name in _LATER_FLASH_VERSIONS or FLASH_REPOSITORY.fullmatch(name or "")
+        needs_hub = is_other_build or (name == "flash_attention_2" and platform() is INTEL)
+        if needs_hub and platform() is not NVIDIA:
+            reason = f'its build for {platform().vendor} is not modelled; plan with "sdpa"'
+            raise gpu.findings.refuse(name, reason)
         if name == "flash_attention_4" and capability < (9, 0):
             text = f"FlashAttention4 requires compute capability >= 9, but found {capability}"
             raise refused_by_card(ImportError(text))
-        if name in _LATER_FLASH_VERSIONS or FLASH_REPOSITORY.fullmatch(name or ""):
+        if is_other_build:
             flash_attn.note_other_version(gpu, name)
             name = "flash_attention_2"
         if name == "flash_attention_2":

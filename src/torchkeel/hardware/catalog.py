@@ -106,8 +106,11 @@ def _near_matches(name: str, profiles: list[DeviceProfile]) -> list[DeviceProfil
         known = [*map(_key, _spellings(profile)), *_words(profile.name)[:1]]
         return max(difflib.SequenceMatcher(None, a, b).ratio() for a in typed for b in known)
 
-    def rank(profile: DeviceProfile) -> tuple[bool, float]:
-        return set(_words(profile.name)) <= set(_words(name)), likeness(profile)
+    def rank(profile: DeviceProfile) -> tuple[int, int, float]:
+        shared = {
+            w for w in _words(profile.name) if w in _words(name) and not _GIGABYTES.fullmatch(w)
+        }
+        return sum(not word.isalpha() for word in shared), len(shared), likeness(profile)
 
     return [p for p in sorted(profiles, key=rank, reverse=True)[:4] if likeness(p) >= 0.6]
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from torchkeel.hardware.capabilities import Capabilities
 
@@ -14,7 +15,7 @@ def test_the_program_sees_rocm(gpu):
     assert (card.gcnArchName, card.warp_size) == ("gfx942:sramecc+:xnack-", 64)
     assert (bool(torch.version.hip), torch.version.cuda) == (True, None)
     assert (torch.cuda.get_device_capability(), torch.cuda.is_bf16_supported()) == ((9, 4), True)
-    layers = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8)).cuda()
+    layers = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)).cuda()
     output = layers(torch.ones(2, 8, 4, 4, device="cuda"))
     assert output.grad_fn.name() == "MiopenBatchNormBackward0"
     detected = Capabilities.detect()
@@ -46,6 +47,27 @@ def test_the_choice_of_attention(become):
     assert [kernel(mask=mask), kernel(mask=mask, key_heads=2)] == ["Efficient", "math"]
     become("rx-7900-xtx")
     assert [kernel(), kernel(width=512)] == ["Flash", "math"]
+
+
+@pytest.mark.parametrize(("autocast", "published"), [(False, 2061), (True, 1035)])
+def test_training_peaks_where_a_real_card_did(autocast, published):
+    """The network of AMD's blog post "Automatic mixed precision in PyTorch using AMD GPUs"."""
+    torch._C._cuda_clearCublasWorkspaces()
+    before, model = torch.cuda.memory_allocated(), nn.Sequential()
+    for width in (2, 256, 256):
+        model.extend([nn.Conv2d(width, 256, 1), nn.BatchNorm2d(256), nn.ReLU()])
+    model.append(nn.Conv2d(256, 1, 1)).cuda()
+    image, target = (torch.empty(1, channels, 512, 512, device="cuda") for channels in (2, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", enabled=autocast):
+            output = model(image)
+            loss = F.mse_loss(output, target)
+        loss.backward()
+        optimizer.step()
+    assert (torch.cuda.max_memory_allocated() - before) / MIB == pytest.approx(published, rel=0.01)
 
 
 def test_its_float8_is_fnuz(gpu):

@@ -16,11 +16,12 @@ from typing import Any
 from torchkeel.adapters import import_site
 from torchkeel.analysis.origins import Owner, owner_of
 from torchkeel.base import patching
+from torchkeel.hardware.capabilities import Capabilities
 from torchkeel.snapshots.model import Frame
 from torchkeel.virtual_gpu import VirtualGpu
+from torchkeel.virtual_gpu.seam import platform
 
 VERSION = "2.8.3"  # whose source the rules follow
-_OLDEST_CAPABILITY = (8, 0)
 
 _INTERFACE = "flash_attn.flash_attn_interface"
 _STAND_INS = {"flash_attn": "interface", "flash_attn.bert_padding": "padding"}
@@ -57,7 +58,10 @@ def is_offered(gpu: VirtualGpu) -> bool:
 
 
 def runs_on(gpu: VirtualGpu) -> bool:
-    return (gpu.profile.compute_capability or (0, 0)) >= _OLDEST_CAPABILITY
+    card = gpu.profile
+    return card.device_type == "cuda" and bool(
+        Capabilities.from_profile(card).check("flash_attention")
+    )
 
 
 def note_other_version(gpu: VirtualGpu, name: str) -> None:
@@ -70,6 +74,8 @@ def note_other_version(gpu: VirtualGpu, name: str) -> None:
 
 def find_stand_in(gpu: VirtualGpu, name: str) -> ModuleSpec | None:
     """Called for each module of flash-attn that is not installed."""
+    if platform().device_type != "cuda":
+        return None  # it has no build for the card
     if name in _STAND_INS and is_offered(gpu):
         return _spec(gpu, name)
     if import_site.is_probe() or import_site.is_optional():

@@ -10,11 +10,13 @@ from torch import Tensor
 from torchkeel import ops, virtual_gpu
 from torchkeel.adapters.flash_attn import reference, runs_on
 from torchkeel.base.errors import UnsupportedError, refused_by_card
+from torchkeel.hardware.platforms import NVIDIA
 from torchkeel.ops.costs import precision_of
 from torchkeel.ops.rules.common import FLOAT, Needs, divide_up, round_up
 from torchkeel.ops.rules.costs import attention_density
 from torchkeel.ops.rules.limits import check_grid
 from torchkeel.timing.work import Attention
+from torchkeel.virtual_gpu.seam import platform
 
 _SCORING = "float scale, int left, int right, float softcap, Tensor? slopes"
 _ATTENTION = (
@@ -41,6 +43,9 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """Refuses what the real kernels refuse."""
     if not runs_on(_gpu()):
         raise refused_by_card(RuntimeError("FlashAttention only supports Ampere GPUs or newer."))
+    if platform() is not NVIDIA:
+        text = f"flash-attn's buffers follow its kernels for NVIDIA, not {platform().vendor}'s."
+        _gpu().findings.note("flash_attn_borrowed", text)
     if q.dtype not in (torch.float16, torch.bfloat16) or not q.dtype == k.dtype == v.dtype:
         raise RuntimeError("FlashAttention needs q, k and v to be all fp16 or all bf16")
     if q.size(-1) > _MAX_WIDTH or k.size(-1) != q.size(-1) or k.shape != v.shape:
