@@ -28,6 +28,7 @@ ADAPTERS: dict[str, tuple[str, ...]] = {
     "torchvision": ("torchvision",),
     "transformers": ("transformers",),
     "unsupported": tuple(missing.UNSUPPORTED),
+    "vllm": ("vllm",),
     "hub_downloads": ("huggingface_hub",),
     "hub_uploads": ("huggingface_hub",),
     "safetensors_loading": ("safetensors",),

@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from torchkeel.adapters.import_site import is_probe
+from torchkeel.adapters.import_site import importing_frames, is_probe
 from torchkeel.virtual_gpu import VirtualGpu
 
 _USE_TORCH_ATTENTION = "use PyTorch's scaled_dot_product_attention, which needs about as much"
 _MEASURE = "turn off the option that uses it, or measure on a real GPU"
 # For each library that is not supported, what its user can do.
 UNSUPPORTED = {
-    "vllm": "it claims a fixed share of the card, so plan without it and add that share",
     "sglang": "it claims a fixed share of the card, so plan without it and add that share",
     "xformers": _USE_TORCH_ATTENTION,
     "flash_attn_interface": "call FlashAttention 2 (flash_attn), which needs about as much",
@@ -35,6 +34,13 @@ def install(gpu: VirtualGpu) -> None:
     sys.meta_path.append(_LastFinder(gpu))
 
 
+def _is_asked_by_vllm() -> bool:
+    """It has its own FlashAttention, and would take a stand-in for the faster, real one."""
+    return any(
+        str(each.f_globals.get("__name__")).startswith("vllm") for each in importing_frames()[:1]
+    )
+
+
 class _LastFinder:
     """It is asked only about the modules that no other finder has."""
 
@@ -48,7 +54,7 @@ class _LastFinder:
                 f"virtual GPU does not support {name}: {UNSUPPORTED[name]}",
                 name=name,
             )
-        if name.partition(".")[0] == "flash_attn":
+        if name.partition(".")[0] == "flash_attn" and not _is_asked_by_vllm():
             from torchkeel.adapters import flash_attn
 
             return flash_attn.find_stand_in(self._gpu, name)

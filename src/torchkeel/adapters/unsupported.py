@@ -4,6 +4,7 @@ Many are imported without being used, so importing one only adds a note to the v
 """
 
 import functools
+import sys
 from typing import NoReturn
 
 from torchkeel.adapters.missing import UNSUPPORTED
@@ -11,9 +12,8 @@ from torchkeel.base import patching
 from torchkeel.base.import_hook import before_import
 from torchkeel.virtual_gpu import VirtualGpu
 
-# The usual ways in, which would fail with an error about the driver, or start servers.
+# The usual ways in, which would fail with an error about the driver.
 _ENTRY_POINTS = (
-    "vllm.entrypoints.llm:LLM.__init__",
     "xformers.ops:memory_efficient_attention",
     "apex.multi_tensor_apply.multi_tensor_apply:MultiTensorApply.__call__",
     "transformer_engine.pytorch.module.base:TransformerEngineBaseModule.__init__",
@@ -28,6 +28,8 @@ def install(gpu: VirtualGpu) -> None:
 
 
 def _note(gpu: VirtualGpu, library: str) -> None:
+    if library == "flashinfer" and "vllm" in sys.modules:  # whose adapter follows it
+        return
     gpu.findings.note(
         f"unsupported_{library}",
         f"The program imported {library}, which torchkeel does not support. If the program uses "

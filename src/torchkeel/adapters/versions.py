@@ -5,7 +5,7 @@ import sys
 _LIBRARIES = (
     *("torch", "triton", "torchvision", "transformers", "diffusers", "timm", "trl", "peft"),
     *("accelerate", "lightning", "pytorch_lightning", "deepspeed", "bitsandbytes", "torchao"),
-    *("liger_kernel", "sentence_transformers", "torchtune", "ultralytics", "unsloth"),
+    *("liger_kernel", "sentence_transformers", "torchtune", "ultralytics", "unsloth", "vllm"),
 )
 
 

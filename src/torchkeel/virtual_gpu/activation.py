@@ -77,6 +77,8 @@ def activate(
         max_entries=max_entries,
     )
     gpu = _active = VirtualGpu(compute_values, memory, findings)
+    if profile.backend == "cuda":  # a program may ask it before it imports torch
+        _vendors("nvml").install(gpu)
     before_import("torch._C", lambda: _plug_in(gpu))
     before_import("torch.cuda", lambda: _install_bindings(gpu))
     when_imported("torch", lambda: _install_kernels(gpu))

@@ -25,7 +25,8 @@ from torchkeel.plan.guard.tracer import Held, Tracer
 
 FOREIGN_PYTHON = "run without torchkeel"  # the action of that refusal
 
-_CACHES = ("bytecode", "self-tests", "torchinductor_virtual")  # that a plan's processes add to
+# That a plan's processes add to.
+_CACHES = ("bytecode", "driver", "self-tests", "torchinductor_virtual")
 _LOADED_WITH_TORCH = "/lib/libtorch_global_deps.so"
 
 

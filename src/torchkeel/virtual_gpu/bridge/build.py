@@ -25,7 +25,7 @@ def bridge_library(torch_folder: Path) -> Path:
         return library
     from filelock import FileLock
 
-    compiler = _find_compiler()
+    compiler = find_compiler()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         _announce()
@@ -48,7 +48,7 @@ def _fingerprint(torch_folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _find_compiler() -> list[str]:
+def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):

@@ -120,6 +120,6 @@ class Capture:
     def _borrow(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_on_card(tensor):  # a kernel takes a host scalar by value
             return tensor.detach().clone()
-        if tensor.numel():
-            self._addresses.add(_torch.storage_address(tensor))
+        if tensor.numel() and native.is_mapped(address := _torch.storage_address(tensor)):
+            self._addresses.add(address)  # unless it lies outside the allocator
         return torch.ops.torchkeel_virtual.borrow.default(tensor)  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 import torch
@@ -59,7 +60,8 @@ def _replace_nvml(gpu: VirtualGpu) -> None:
         return total - free
 
     patching.replace("torch.cuda:_device_count_nvml", lambda: gpu.device_count)
-    patching.replace("torch.cuda:_get_pynvml_handler", sensor_refusal(gpu, "an NVML"))
+    if not (platform().backend == "cuda" and find_spec("pynvml")):  # which finds our NVML
+        patching.replace("torch.cuda:_get_pynvml_handler", sensor_refusal(gpu, "an NVML"))
     patching.replace("torch.cuda:device_memory_used", device_memory_used)
 
 

@@ -4,6 +4,7 @@ Such a kernel may be registered at any time and would replace ours. So we sit on
 the dispatch key that selects the back end, from the moment Python looks the operator up.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torchkeel.base import patching
@@ -19,6 +20,9 @@ _TRUSTED = {
     *("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"),
     *("fsdp", "_dtensor", "torch_attn"),
 }
+# Adapters add to these two.
+WRAPPERS: set[str] = set()  # namespaces whose Python kernels only allocate, and call other kernels
+STAND_INS: dict[str, Callable[..., Any]] = {}  # for operators that make views, which no fake can
 
 
 def install(executor: Executor) -> None:
@@ -28,6 +32,8 @@ def install(executor: Executor) -> None:
 
     def intercept(name: str) -> None:
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if name in STAND_INS:
+                return STAND_INS[name](*args, **kwargs)
             if _torch.selects_card(keys) and not _runs_as_written(name, executor):
                 return run(name, args, kwargs)
             op = _torch.find_overload(name)
@@ -54,6 +60,8 @@ def _runs_as_written(name: str, executor: Executor) -> bool:
     if _torch.has_kernel(name, "CompositeImplicitAutograd") and not has_own:
         return True
     if _torch.is_triton_op(name):  # its Triton kernels are followed as launches
+        return True
+    if name.partition("::")[0] in WRAPPERS and _torch.has_python_kernel(name, key):
         return True
     if not executor.evaluator.computes_everything or _torch.has_kernel(name, "CPU"):
         return False
