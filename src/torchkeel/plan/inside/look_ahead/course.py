@@ -208,6 +208,9 @@ class Course:
         if run.has_unanswered_overflow and batches is self._latest_batches:
             run.note_dropped_work(coverage.line, is_data=True)
         run.latest_survey, self._latest_batches = batches.survey, batches
+        if (length := coverage.batches or 0) > 1 and batches.position % length == 0:
+            # An endless sampler's iterator also lives through what happens between its passes.
+            batches.started = self._gpu.activity
         work = self._gpu.activity.since(batches.started)
         if coverage.served and work.kernels:
             run.note_pass(coverage, batches.survey, trains=work.backward_kernels > 0)
