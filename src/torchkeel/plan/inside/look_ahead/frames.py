@@ -70,7 +70,7 @@ def for_loops(code: CodeType) -> list[ForLoop]:
 
 def local_variables(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return frame.f_locals
+        return frame.f_globals  # in 3.12, a module's `f_locals` spoils a running comprehension
     variables = dict(frame.f_locals)
     _write_back(frame, {})
     return variables

@@ -22,7 +22,7 @@ from torchkeel.virtual_gpu.state.activity import Activity
 _WORK_OF_AN_ITERATION = 500  # besides its kernels: it may load data
 PATIENCE, PATIENT_PERIODS = 300_000, 40  # a loop that won't settle gets both
 MAX_MISSES = 3
-_NEARLY_FULL, _MAX_LAYOUTS = 0.7, 12
+_NEARLY_FULL, _MAX_LAYOUTS = 0.8, 12
 _NOTABLE_RISE = 1 / 4096  # of the card's memory
 
 
@@ -67,7 +67,6 @@ class Repetition:
         self._shapes: deque[tuple[int, Shape]] = deque(maxlen=3)
         self._turned: set[Schedule] = set()
         self._awaited: dict[Track, int] = {}  # the sightings of each, when we forecast its turn
-        self._layouts: list[int] = []
         self._loaders: Counter[Batches] = Counter()  # the fetches that each period makes
         self._earlier_fetches: Counter[Batches] = Counter()
         self._periods = self._work = 0  # that have really run
@@ -247,5 +246,6 @@ class Repetition:
         is_steady = not (self._usual[-1].blocks or any(f.survey.varies for f in self.feeds))
         if reserved < _NEARLY_FULL * gpu.profile.total_memory or not is_steady:
             return True
-        self._layouts.append(gpu.allocator_state())
-        return len(set(self._layouts)) < len(self._layouts) or len(self._layouts) > _MAX_LAYOUTS
+        layouts = self._run.stages[-1].layouts[self.line]
+        layouts.append(gpu.allocator_state())
+        return len(set(layouts)) < len(layouts) or len(layouts) > _MAX_LAYOUTS

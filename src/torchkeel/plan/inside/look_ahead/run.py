@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ class Stage:
     steps_before: int
     seconds_before: float
     mean_step_seconds: float | None = None  # if its batches vary
+    # By loop, the states of the allocator at the ends of its periods.
+    layouts: defaultdict[Frame, list[int]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Run:
