@@ -58,19 +58,19 @@ def _json_keys():
                 assert output.exists(), stderr
             else:
                 _printed_by(argv)
-            yield from _keys_in(json.loads(output.read_text()), f"{command} ")
+            yield from keys_in(json.loads(output.read_text()), f"{command} ")
 
 
-def _keys_in(value, path):
+def keys_in(value, path):
     if isinstance(value, list):
         for item in value:
-            yield from _keys_in(item, f"{path}[]")
+            yield from keys_in(item, f"{path}[]")
     elif isinstance(value, dict):
         for key, item in value.items():
             # A holder lists only the kinds that it has.
             if not path.endswith("holders[].kinds"):
                 yield path.strip(), key
-            yield from _keys_in(item, f"{path}.{key}")
+            yield from keys_in(item, f"{path}.{key}")
 
 
 def _options():

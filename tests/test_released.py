@@ -1,9 +1,10 @@
-"""What has been released keeps working. Version 0.1.0 wrote or read each file of data/released/.
+"""What has been released keeps working. A release wrote or read each file of data/released/.
 
-The snapshots there are of program.py, from `run`, `plan` and `replay`, with their folders hidden.
-They are never made again: a new format adds a file.
+The snapshots and results there are of program.py, with their folders hidden. They are never made
+again: each later release adds a folder, named after its commit.
 """
 
+import json
 import pickle
 
 import pytest
@@ -24,6 +25,9 @@ def test_no_key_option_or_name_has_disappeared():
     current = interface.current()
     lost = {owner: names - current[owner] for owner, names in interface.released().items()}
     assert {owner: names for owner, names in lost.items() if names} == {}
+    for path in RELEASED.glob("*/*.json"):
+        stored = set(interface.keys_in(json.loads(path.read_text()), f"{path.stem} "))
+        assert {(owner, key) for owner, key in stored if key not in current[owner]} == set()
 
 
 def assert_contains(whole, part, path="the snapshot"):
@@ -39,7 +43,9 @@ def assert_contains(whole, part, path="the snapshot"):
 
 
 @pytest.mark.parametrize(
-    "path", [RECORDED, *sorted(RELEASED.glob("*.pickle"))], ids=lambda p: p.stem
+    "path",
+    [RECORDED, *sorted(RELEASED.rglob("*.pickle"))],
+    ids=lambda p: f"{p.parent.name}-{p.stem}",
 )
 def test_a_snapshot_opens_whole(path):
     assert_contains(to_dict(load(path)), pickle.loads(path.read_bytes()))
@@ -83,3 +89,10 @@ def test_a_users_profiles_open_whole(monkeypatch):
     )
     half = find_profile("half")
     assert (half.total_memory, half.architecture, half.estimated) == (6 << 30, "sm_86", ())
+
+
+def test_the_last_releases_profiles_open(monkeypatch):
+    monkeypatch.setenv("TORCHKEEL_DEVICES", str(RELEASED / "b203b2b" / "devices.toml"))
+    shared = find_profile("a100-shared")
+    assert (shared.total_memory, shared.architecture) == (20 << 30, "sm_80")
+    assert find_profile("rtx-3070").total_memory == int(7.7 * 2**30)
