@@ -15,7 +15,7 @@ from unittest import mock
 
 from processes import TORCHKEEL, execute
 from torchkeel import cli
-from torchkeel.plan import planner
+from torchkeel.plan import answer, planner
 from torchkeel.plan.templates import template_key
 
 # The command, with a supervisor that first runs some code of ours.
@@ -78,17 +78,18 @@ def plan(
 def _run_forked(folder, arguments, imports):
     """The command runs in this process, with a planner that outlives it."""
 
-    def make_plan(request, interrupt):
+    def plan_once(request, interrupt):
         runner = _IMPORTING_FIRST.format(imports)
         command = [sys.executable, "-c", runner, str(folder), *request.command[1:]]
         streams = {"stdout": stdout.fileno(), "stderr": stderr.fileno()}
+        streams = {} if request.stdout == request.stderr is not None else streams  # a quiet trial
         request = dataclasses.replace(request, command=command, **streams)
         return _planner_for(request).plan(request, interrupt)
 
     with (
         tempfile.TemporaryFile("w+") as stdout,
         tempfile.TemporaryFile("w+") as stderr,
-        mock.patch.object(planner, "make_plan", make_plan),
+        mock.patch.object(answer, "Planner", return_value=mock.Mock(plan=plan_once)),
         contextlib.redirect_stderr(verdict := io.StringIO()),
         _working_in(folder),
     ):

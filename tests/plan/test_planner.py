@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from torchkeel import TorchkeelError, find_profile
-from torchkeel.plan.planner import make_plan
+from torchkeel.plan.answer import answer as make_plan
 from torchkeel.plan.request import Request
 
 

@@ -78,7 +78,7 @@ def test_an_overflow_in_a_child_is_found_though_the_shell_hides_its_status(tmp_p
     assert (result.returncode, result.codes) == (3, ["out_of_memory"])
     assert result.json["reasons"][0]["site"]["line"] == line_of(tmp_path, "output = ")
     assert "torch.OutOfMemoryError: CUDA out of memory" in result.stderr
-    assert "Add --keep-going" in result.text
+    assert "The smallest cards with room are" in result.text
 
 
 def test_keep_going_tells_the_need_under_the_settings_asked_for(tmp_path):
@@ -182,12 +182,14 @@ def test_a_long_run_outlasts_its_history_and_keeps_the_data_that_it_saves(tmp_pa
         from torchkeel.plan.inside import collector
         collector.MAX_EVENTS = 10
         small = [torch.ones(1, device="cuda") for _ in range(20)]
-        while virtual_gpu.active().memory.histories:
+        while sum(virtual_gpu.active().memory.trace_lengths()):
             time.sleep(0.01)
         torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
         torch.save(torch.arange(10), "tokens.pt")
         torch.save(small, "small.pt")
         """,
+        "--allow-writes=tokens.pt",
+        "--allow-writes=small.pt",
     )
     [device] = result.json["devices"]
     assert (result.returncode, device["history"]) == (0, "partial")

@@ -18,16 +18,20 @@ _PRODUCT = {
     Phase.BACKWARD: Kind.GRADIENTS,
     Phase.OPTIMIZER: Kind.OPTIMIZER_STATE,
 }
+_RECAST_RATIOS = (0.25, 0.5, 2, 4)
 
 
-def label_trace(lifetimes: Lifetimes, phases: Phases, origins: Origins) -> None:
-    """Set the kind of every allocation."""
+def label_trace(lifetimes: Lifetimes, phases: Phases, origins: Origins, last_failure: int) -> None:
+    """Set the kind of every allocation. `last_failure` is a tick, or 0 if memory never ran out."""
+    is_fatal = lifetimes.allocations and last_failure > lifetimes.allocations[-1].born
+    # What is freed while an error unwinds the stack was not meant to go.
+    end = last_failure if is_fatal else lifetimes.never
     starts, run = [*phases.starts, lifetimes.never], 0
     for each in lifetimes.allocations:
         while starts[run + 1] <= each.born:
             run += 1
         origin = each.origin
-        if each.died == lifetimes.never:
+        if each.died == lifetimes.never or (each.died > end and origin.phase is Phase.SETUP):
             each.kind = _kind(origin, origin.phase, None, None, outlives_run=True)
             continue
         has_stack = phases.frees_have_stacks and each.free_frames
@@ -148,10 +152,16 @@ def _label_by_gradients(lifetimes: Lifetimes, phases: Phases) -> None:
 
 
 def _label_replaced_parameters(lifetimes: Lifetimes, phases: Phases) -> None:
-    """An update such as `p.data = p.data - step` frees a parameter just after making the next."""
+    """`p.data = p.data - step` frees a parameter just after making the next, and so does a cast."""
     allocations = lifetimes.allocations
     for each in allocations:  # an heir is younger, so its own turn comes later
-        if each.kind is Kind.PARAMETERS and phases.phase_at(each.died) is Phase.OPTIMIZER:
-            heir = allocations[bisect_left(allocations, each.died, key=attrgetter("born")) - 1]
-            if heir.requested == each.requested and heir.died > each.died:
-                heir.kind = Kind.PARAMETERS
+        was_scratch = each.kind is Kind.TEMPORARIES and each.origin.phase is Phase.SETUP
+        if not (each.kind is Kind.PARAMETERS or was_scratch) or each.died == lifetimes.never:
+            continue
+        heir = allocations[bisect_left(allocations, each.died, key=attrgetter("born")) - 1]
+        if heir.died <= each.died or not each.requested:
+            continue
+        ratio = heir.requested / each.requested
+        is_cast = ratio in _RECAST_RATIOS and heir.kind in (Kind.PARAMETERS, Kind.UNKNOWN)
+        if is_cast or (ratio == 1 and phases.phase_at(each.died) is Phase.OPTIMIZER):
+            each.kind = heir.kind = Kind.PARAMETERS

@@ -87,9 +87,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--conf", metavar="SETTINGS", help="allocator settings, written as in PYTORCH_ALLOC_CONF"
     )
     parser.add_argument(
+        "--remedies",
+        action="store_true",
+        help="if it doesn't fit, plan the changes that might make it fit, and say what to write",
+    )
+    parser.add_argument(
         "--keep-going",
         action="store_true",
-        help="run past the card's memory, to tell how much is needed and which cards have that",
+        help="raise no out-of-memory error, and show the peak of the whole job",
     )
     parser.add_argument(
         "--allow-writes",
@@ -153,6 +158,7 @@ def _question(arguments: argparse.Namespace) -> Question:
         look_ahead=0 if "steps" in arguments else arguments.look_ahead or LOOK_AHEAD_SECONDS,
         conf=arguments.conf,
         keep_going=arguments.keep_going,
+        remedies=arguments.remedies,
         allow_writes=arguments.allow_writes,
         stdout=2 if STDOUT in outputs else None,
         rank=arguments.rank,
@@ -171,11 +177,13 @@ def _question(arguments: argparse.Namespace) -> Question:
 
 
 def _plan(question: Question, arguments: argparse.Namespace, interrupt: Event) -> ExitCode:
-    from torchkeel.plan.planner import make_plan
+    from torchkeel.plan.answer import answer
     from torchkeel.plan.views.as_json import plan_json
+    from torchkeel.plan.views.remedies import progress
     from torchkeel.plan.views.terminal import show_plan
 
-    plan = make_plan(question.request_for(question.profiles[0], {}), interrupt)
+    request = question.request_for(question.profiles[0], {})
+    plan = answer(request, interrupt, lambda remedy: tell(progress(remedy)))
     if arguments.rank and plan.devices[0].pid and not plan.world_size:
         tell("--rank had no effect, since no launcher started the program; add --world-size")
     try:
@@ -188,7 +196,8 @@ def _plan(question: Question, arguments: argparse.Namespace, interrupt: Event) -
         _write_recordings(plan, arguments)
     finally:  # a full disk mustn't cost the verdict too
         show_plan(plan)
-    return ExitCode.INTERRUPTED if plan.stop.reason == "signal" else _EXIT_CODES[plan.verdict.value]
+    was_interrupted = plan.stop.reason == "signal" or interrupt.is_set()
+    return ExitCode.INTERRUPTED if was_interrupted else _EXIT_CODES[plan.verdict.value]
 
 
 def _search(question: Question, arguments: argparse.Namespace, interrupt: Event) -> ExitCode:
@@ -197,6 +206,8 @@ def _search(question: Question, arguments: argparse.Namespace, interrupt: Event)
     from torchkeel.plan.views.search import progress
     from torchkeel.plan.views.terminal import show_search
 
+    if arguments.remedies:
+        raise UsageError("--remedies needs one plan: give it one card, and no --largest or --vary")
     if arguments.allow_writes:
         raise UsageError("a search keeps no files, so leave --allow-writes off")
     for name in _OUTPUTS_OF_ONE_PLAN:

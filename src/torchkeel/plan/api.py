@@ -8,7 +8,7 @@ from torchkeel.base.errors import UsageError
 from torchkeel.hardware.catalog import find_profile
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.launch.program import command_for
-from torchkeel.plan import planner
+from torchkeel.plan.answer import answer
 from torchkeel.plan.request import LOOK_AHEAD_SECONDS, Request
 from torchkeel.plan.result import Plan
 
@@ -28,6 +28,7 @@ def make_plan(
     cards: int = 1,
     conf: str | None = None,
     keep_going: bool = False,
+    remedies: bool = False,
     allow_writes: Sequence[str | os.PathLike[str]] = (),
 ) -> Plan:
     """Run a program on a virtual GPU, in processes of its own, and return the verdict.
@@ -51,6 +52,7 @@ def make_plan(
         look_ahead=0 if steps else look_ahead,
         conf=conf,
         keep_going=keep_going,
+        remedies=remedies,
         allow_writes=_words(allow_writes),
         rank=rank,
         world_size=world_size,
@@ -59,7 +61,7 @@ def make_plan(
         total_steps=total_steps,
     )
     request.check()
-    return planner.make_plan(request)
+    return answer(request)
 
 
 def _words(words: str | os.PathLike[str] | Sequence[_Word]) -> list[str]:

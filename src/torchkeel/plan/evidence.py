@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from torchkeel.adapters.remedies.changes import Change
 from torchkeel.plan.coverage import Coverage
 from torchkeel.plan.guard.report import FileChanges
 from torchkeel.snapshots.model import Frame, ModuleName
@@ -49,6 +50,9 @@ class Setup(NamedTuple):
     weight_dtype: str | None = None  # that of most parameters
     trainable_share: float = 1
     optimizers: tuple[str, ...] = ()  # their classes
+    records_graph: bool = True
+    is_under_autocast: bool = False
+    is_evaluating: bool = False
 
 
 @dataclass
@@ -89,6 +93,7 @@ class Evidence:
     unsupported: list[Unsupported] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     setup: Setup = field(default_factory=Setup)
+    offers: list[Change] = field(default_factory=list)  # if it was watched for remedies
     steps_since_overflow: int = 0
     batch_after_overflow: tuple[int, ...] | None = None  # the shape of the model's next input
     died_of: Literal["out_of_memory", "another_error"] | None = None

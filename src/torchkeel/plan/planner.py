@@ -23,18 +23,12 @@ _SUPERVISOR = (
 )
 
 
-def make_plan(request: Request, interrupt: threading.Event | None = None) -> Plan:
-    """Setting `interrupt` ends the plan early, with its verdict so far."""
-    with contextlib.closing(Planner(forks=False)) as planner:
-        return planner.plan(request, interrupt)
-
-
 class Planner:
     """Makes plans, from any number of threads, in the folder and environment of its creation.
 
     Plans of one program are forked from a copy that the first one leaves after its imports. They
-    may differ in their arguments, card, `conf` and `keep_going`. For any other difference there is
-    another copy, and where a fork isn't safe, a fresh process.
+    may differ in their arguments, card, `conf`, `keep_going` and `edits`. For any other difference
+    there is another copy, and where a fork isn't safe, a fresh process.
     """
 
     def __init__(self, *, forks: bool = True) -> None:
@@ -45,6 +39,7 @@ class Planner:
             self._supervisor = subprocess.Popen(command, pass_fds=[theirs.fileno(), *_inherited()])
 
     def plan(self, request: Request, interrupt: threading.Event | None = None) -> Plan:
+        """Setting `interrupt` ends the plan early, with its verdict so far."""
         virtual_gpu.prepare(request.profile, request.conf)
         try:
             outcome = self._outcome_of(request, interrupt or threading.Event())

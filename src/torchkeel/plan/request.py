@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from torchkeel.adapters.remedies.edits import Edit
 from torchkeel.base.errors import InputError, UnsupportedError, UsageError
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.ranks import choose_rank
@@ -30,6 +31,11 @@ class Request:
     cards: int = 1  # that one process sees
     price_per_hour: float | None = None  # of one card
     total_steps: int | None = None  # of the whole job, if the user knows better than the plan
+    remedies: bool = False
+    # These three are for the trials that look for remedies.
+    watches: bool = False  # for what could be changed
+    edits: tuple[Edit, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()  # of the environment
     stdin: int | None = None  # the descriptors of the program's streams, if not ours
     stdout: int | None = None
     stderr: int | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from torchkeel.adapters.remedies.changes import Change, Code, Effect, Part
 from torchkeel.analysis.devices import DeviceAnalysis
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.allowances import Allowance
@@ -11,7 +12,7 @@ from torchkeel.plan.coverage import Coverage
 from torchkeel.plan.evidence import Setup, Stop
 from torchkeel.plan.guard.report import FileChanges
 from torchkeel.plan.job import Job, whole_seconds
-from torchkeel.snapshots.model import Frame, Snapshot
+from torchkeel.snapshots.model import Frame, ModuleName, Snapshot
 from torchkeel.timing.estimate import Timing
 from torchkeel.virtual_gpu.state.findings import Guess, Note, Overflow, Unsupported
 
@@ -49,7 +50,7 @@ class PlannedDevice:
     allowances: tuple[Allowance, ...]
     nccl_groups: int
     needed_bytes: int
-    headroom_bytes: int | None  # None if the plan didn't finish, so the peak may be yet to come
+    headroom_bytes: int | None  # None if the job's peak may be yet to come
     growth_bytes_per_step: int
     timing: Timing | None  # None if the plan didn't finish, or the card's profile has no rates
     out_of_memory: tuple[Overflow, ...]
@@ -58,8 +59,44 @@ class PlannedDevice:
     analysis: DeviceAnalysis | None = field(repr=False, compare=False)
 
     @property
+    def was_refused(self) -> bool:
+        """Whether the program got an out-of-memory error."""
+        return any(each.raised for each in self.out_of_memory)
+
+    @property
     def step_seconds(self) -> float | None:
         return self.timing.step_seconds if self.timing else None
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Of the fullest card of a job that doesn't fit, or only just."""
+
+    asked_by: ModuleName | None  # for the first request that didn't fit
+    parts: dict[Part, int]  # of the whole job's peak, largest first
+    room_bytes: int  # what the allocator may reserve for the job to fit with ease
+    promising: tuple[Code, ...]  # the changes that could matter
+    ruled_out: frozenset[Code]  # those that the job has made, or has no use for
+    expandable_settings: str | None  # the allocator's, with expandable segments, if it lacks them
+    expandable_bytes: int | None  # what the job then needs, if that is enough to fit
+    is_sharded: bool
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Some changes, and the plan of the program with them."""
+
+    changes: tuple[Code, ...]
+    summaries: tuple[str, ...]
+    how: tuple[str, ...]
+    effect: Effect
+    verdict: Verdict
+    has_room: bool  # it fits, or the only doubts are not about the memory that it took
+    doubt: str | None
+    failure: str | None
+    needed_bytes: int | None  # None if the program failed
+    step_seconds: float | None
+    cards_that_would_do: tuple[DeviceProfile, ...] | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -89,6 +126,9 @@ class Plan:
     compiled_at: tuple[Frame, ...]
     withheld: tuple[str, ...]
     files: FileChanges
+    shortfall: Shortfall | None = field(default=None, repr=False)
+    remedies: tuple[Remedy, ...] | None = None  # the best first; None unless they were asked for
+    offers: tuple[Change, ...] = field(default=(), repr=False)  # all that could be planned
     all_steps: int | None = field(default=None, repr=False)  # if the plan saw the job's end
     total_steps: int | None = field(default=None, repr=False)  # if the user gave them
 

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import pickle
 import queue
 import signal
 import socket
@@ -181,6 +182,8 @@ class _Plan:
             "look_ahead": request.look_ahead,
             "conf": request.conf,
             "keep_going": request.keep_going,
+            "watches": request.watches,
+            "edits": pickle.dumps(request.edits).hex(),
             "keeps_files": bool(request.allow_writes),
             "rank": request.rank,
             "world_size": request.world_size,
@@ -190,6 +193,7 @@ class _Plan:
     def _environment(self) -> dict[str, str]:
         request, scratch = self._request, self._guard.overlay.scratch
         environment = environment_for(self._options(), _RUNTIME) | tracker_settings(scratch)
+        environment |= request.variables
         if request.world_size:
             environment |= choose_rank(request.rank, request.world_size).environment()
         return environment

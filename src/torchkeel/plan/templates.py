@@ -19,7 +19,7 @@ _FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts 
 _OPTIONS_WITH_A_VALUE = ("-W", "-X")  # of Python
 _FREE_TO_DIFFER = (
     *("profile", "conf", "keep_going", "price_per_hour", "total_steps"),
-    *("stdin", "stdout", "stderr"),
+    *("remedies", "watches", "edits", "stdin", "stdout", "stderr"),
 )
 
 
@@ -75,7 +75,8 @@ class Templates:
             if suitable := next((each for each in known if each.suits(request)), None):
                 return suitable if suitable.guard else None
             alive = [t for each in self._by_key.values() for t in each if t.guard or t.is_awaited]
-            if len(alive) >= _MAX_TEMPLATES:
+            is_altered = request.watches or request.edits  # and so would its forks be
+            if is_altered or len(alive) >= _MAX_TEMPLATES:
                 return None
             known.append(template := Template(request))
             return template

@@ -37,6 +37,8 @@ def judge(
     was_refused = any(each.raised for usage in usages for each in usage.card.overflows)
     died_of_it = was_refused and any(reason.code in _EXPLAIN_A_FAILURE for reason in reasons)
     is_finished = not died_of_it and _UNFINISHED.isdisjoint(reason.code for reason in reasons)
+    if not was_refused and any(usage.card.overflows for usage in usages):  # it kept going
+        is_finished &= not _failure(outcome) and outcome.stop.reason not in ("signal", "time")
     shown = usages or [Usage(Evidence(0, "", None), CardEvidence(), profile)]
     first = shown[0].evidence
     ranked = next((each for each in (first, *evidence) if each.world_size), None)
@@ -64,6 +66,7 @@ def judge(
         compiled_at=tuple(line for each in evidence for line in each.compiled_at),
         withheld=tuple(sorted({name for each in evidence for name in each.withheld})),
         files=outcome.files,
+        offers=tuple(first.offers),
         all_steps=_all_steps(outcome),
         total_steps=total_steps,
     )

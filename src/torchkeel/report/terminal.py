@@ -12,7 +12,7 @@ from rich.text import Text
 
 from torchkeel.analysis.devices import DeviceAnalysis, most_urgent
 from torchkeel.analysis.modules import ModuleShare, module_shares
-from torchkeel.analysis.moments import Holder
+from torchkeel.analysis.moments import Holder, Moment
 from torchkeel.analysis.origins import Kind, Owner, owner_of
 from torchkeel.base.sizes import format_size
 from torchkeel.base.text import printable
@@ -81,26 +81,26 @@ def _details(label: str, device: DeviceAnalysis, bar: str) -> list[RenderableTyp
         "",
     ]
     if device.peak_allocated_bytes:
-        parts += peak_tables(device, bar)
+        parts += moment_tables(device.peak, bar)
     for finding in wording.findings(device):
         title = Text(finding.title, _LEVEL_STYLES[finding.level])
         parts += [title, Padding(Text(finding.text), (0, 0, 1, 2))]
     return parts
 
 
-def peak_tables(device: DeviceAnalysis, bar: str) -> list[RenderableType]:
-    """The peak by line, by module if that is known, and by kind."""
-    modules = module_shares(device.peak.allocations)
+def moment_tables(moment: Moment, bar: str) -> list[RenderableType]:
+    """What is held, by line, by module if that is known, and by kind."""
+    modules = module_shares(moment.allocations)
     by_module: list[RenderableType] = (
-        [_modules_table(modules, device.peak_allocated_bytes), ""] if modules else []
+        [_modules_table(modules, moment.allocated_bytes), ""] if modules else []
     )
-    return [_holders_table(device), "", *by_module, _kinds_table(device, bar), ""]
+    return [_holders_table(moment), "", *by_module, _kinds_table(moment, bar), ""]
 
 
-def _holders_table(device: DeviceAnalysis) -> Table:
+def _holders_table(moment: Moment) -> Table:
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("Held", "", "Blocks"))
     table = Table(*numbers, Column("Line", overflow="fold"), "Main kind", box=None)
-    holders, total = device.peak.holders, device.peak_allocated_bytes
+    holders, total = moment.holders, moment.allocated_bytes
     for holder in holders[:_LINES]:
         kind = next(iter(holder.kinds))
         name = Text(wording.kind_name(kind), _KIND_STYLES[kind])
@@ -139,11 +139,11 @@ def _modules_table(modules: list[ModuleShare], total: int) -> Table:
     return table
 
 
-def _kinds_table(device: DeviceAnalysis, bar: str) -> Table:
+def _kinds_table(moment: Moment, bar: str) -> Table:
     numbers = (Column(justify="right", no_wrap=True) for _ in range(2))
     table = Table(*numbers, Column(no_wrap=True), Column(), box=None, show_header=False)
-    total = device.peak_allocated_bytes
-    for kind, size in device.peak.kinds.items():
+    total = moment.allocated_bytes
+    for kind, size in moment.kinds.items():
         if size:
             length = Text(bar * round(_BAR_WIDTH * size / total), _KIND_STYLES[kind])
             table.add_row(*_amount(size, total), wording.kind_name(kind), length)

@@ -173,6 +173,8 @@ class Collector:
                 ends[count - 1 :] = [length]
         if self._gpu.clock:
             self._gpu.clock.end_step(count)
+        if count == 1 and not self._gpu.overflows:  # for a job that only just fits
+            self._setup = self._weights.describe(self.steps.optimizer_classes())
         if is_complete:
             self._on_step(count)
 

@@ -7,13 +7,18 @@ process. No exception is raised, so no handler can run.
 import _thread
 import contextlib
 import os
+import pickle
 import queue
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torchkeel import adapters, virtual_gpu
+from torchkeel.adapters import remedies
+from torchkeel.adapters.remedies import edits
+from torchkeel.adapters.remedies.changes import Change
 from torchkeel.base.errors import TorchkeelError
 from torchkeel.base.import_hook import when_imported
 from torchkeel.base.text import tell
@@ -72,6 +77,7 @@ class _Plan(Runtime):
         self._course: Course | None = None
         self._collector = Collector(gpu, self._after_step)
         self._is_cut_off = False
+        self._offers: Callable[[], list[Change]] = list
 
     def start(self) -> None:
         gpu, collector = self._gpu, self._collector
@@ -80,6 +86,7 @@ class _Plan(Runtime):
         when_imported("torch", self._simulate_other_ranks)
         when_imported("torch", self._look_ahead)
         gpu.on_overflow(self._after_overflow)
+        self._prepare_remedies(self.job.options)
         self.watch_exits()
         self._listen()
         self._template = template.offer(gpu, self.job, self._begin_again)
@@ -93,9 +100,15 @@ class _Plan(Runtime):
             keep_going=options["keep_going"],
         )
         self._channel.address = options["spool"]
+        self._prepare_remedies(options)
         if self._course:
             self._course._pid = os.getpid()  # unlike a worker, this fork has the program's future
         self._listen()
+
+    def _prepare_remedies(self, options: dict[str, Any]) -> None:
+        if options["watches"]:
+            self._offers = remedies.watch(self._gpu)
+        edits.apply(pickle.loads(bytes.fromhex(options["edits"])))
 
     def _listen(self) -> None:
         self.postpone_termination()  # a pool ends its workers by SIGTERM
@@ -181,4 +194,5 @@ class _Plan(Runtime):
         evidence = self._collector.everything(failed=failed)
         if self._course:
             evidence.coverage = self._course.result(is_cut_off=self._is_cut_off)
+        evidence.offers = self._offers()
         self._post(evidence)

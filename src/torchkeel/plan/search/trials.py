@@ -77,16 +77,20 @@ class Trials:
     def _plan(self, request: Request) -> Tried:
         if self._interrupt.is_set():
             raise Interrupted
-        with tempfile.TemporaryFile() as log, open(os.devnull) as nothing:
-            quiet = dataclasses.replace(
-                request, stdin=nothing.fileno(), stdout=log.fileno(), stderr=log.fileno()
-            )
-            plan = self._planner.plan(quiet, self._interrupt)
-            log.seek(max(log.seek(0, os.SEEK_END) - _KEPT_OUTPUT_BYTES, 0))
-            output = log.read().decode(errors="replace")
-        if plan.stop.reason == "signal":
+        tried = plan_quietly(self._planner, request, self._interrupt)
+        if tried.plan.stop.reason == "signal":
             raise Interrupted
-        return Tried(plan, output)
+        return tried
+
+
+def plan_quietly(planner: Planner, request: Request, interrupt: threading.Event) -> Tried:
+    with tempfile.TemporaryFile() as log, open(os.devnull) as nothing:
+        quiet = dataclasses.replace(
+            request, stdin=nothing.fileno(), stdout=log.fileno(), stderr=log.fileno()
+        )
+        plan = planner.plan(quiet, interrupt)
+        log.seek(max(log.seek(0, os.SEEK_END) - _KEPT_OUTPUT_BYTES, 0))
+        return Tried(plan, log.read().decode(errors="replace"))
 
 
 def _affordable_slots(plan_bytes: int, busy: int) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torchkeel.base.files import SCHEMA_VERSION
 from torchkeel.plan.coverage import Coverage, LoaderCoverage
-from torchkeel.plan.result import Plan, PlannedDevice
+from torchkeel.plan.result import Plan, PlannedDevice, Remedy, Shortfall
 from torchkeel.plan.search import ranking
 from torchkeel.plan.search.result import Row, Search
 from torchkeel.report.as_json import moment_json
@@ -33,6 +33,8 @@ def plan_json(plan: Plan) -> Json:
         },
         "devices": [_device(device) for device in plan.devices],
         "cards_that_would_do": None if cards is None else [card.name for card in cards],
+        "shortfall": plan.shortfall and _shortfall(plan.shortfall),
+        "remedies": None if plan.remedies is None else list(map(_remedy, plan.remedies)),
         "recovered_batch_shape": plan.recovered_batch_shape,
         "price_per_hour": plan.price_per_hour,
         "cost": plan.cost_of(plan.timing.seconds) if plan.timing else None,
@@ -98,6 +100,27 @@ def _row(row: Row, effort: ranking.Effort | None) -> Json:
     }
 
 
+def _shortfall(shortfall: Shortfall) -> Json:
+    return {
+        "asked_by": shortfall.asked_by and shortfall.asked_by._asdict(),
+        "parts": {part.name.lower(): size for part, size in shortfall.parts.items()},
+        "promising": [code.value for code in shortfall.promising],
+        "expandable_bytes": shortfall.expandable_bytes,
+    }
+
+
+def _remedy(remedy: Remedy) -> Json:
+    return {
+        "changes": [code.value for code in remedy.changes],
+        "how": remedy.how,
+        "effect": remedy.effect.value,
+        "verdict": remedy.verdict.value,
+        "reason": remedy.failure or remedy.doubt,
+        "needed_bytes": remedy.needed_bytes,
+        "step_seconds": remedy.step_seconds,
+    }
+
+
 def _device(device: PlannedDevice) -> Json:
     analysis = device.analysis
     return {
@@ -121,6 +144,9 @@ def _device(device: PlannedDevice) -> Json:
         "time": _time(device.timing) if device.timing else None,
         "history": "none" if not analysis else "partial" if device.history_is_cut else "whole",
         "peak": analysis and moment_json(analysis, analysis.peak),
+        "at_failure": moment_json(analysis, analysis.out_of_memory[-1].moment)
+        if analysis and analysis.out_of_memory
+        else None,
         "out_of_memory": [
             {
                 "site": _site(overflow.line),

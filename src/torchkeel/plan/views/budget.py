@@ -40,6 +40,8 @@ def rows(plan: Plan, device: PlannedDevice) -> Iterator[tuple[str, str, str]]:
     """A label, a size and a remark."""
     headroom = device.headroom_bytes
     so_far = "so far: the plan didn't finish" if headroom is None else ""
+    has_died = device.was_refused and device.verdict is not Verdict.FITS
+    so_far = "until it ran out" if has_died else so_far
     yield "Peak allocated", size(device.peak_allocated_bytes), so_far
     yield "Peak reserved", size(device.peak_reserved_bytes), ""
     for each in device.allowances:
@@ -47,8 +49,10 @@ def rows(plan: Plan, device: PlannedDevice) -> Iterator[tuple[str, str, str]]:
         if each.name == "nccl":
             spread += f", for {count(device.nccl_groups, 'group')}"
         yield f"+ {_ALLOWANCES[each.name]}", size(each.typical), spread
+    if device.out_of_memory and plan.shortfall and headroom is not None:
+        yield "The whole job needs", size(device.needed_bytes), ""
     yield plan.card.name, size(plan.card.total_memory), ""
-    if headroom is None or any(overflow.raised for overflow in device.out_of_memory):
+    if headroom is None or (device.was_refused and not plan.shortfall):
         return
     if headroom >= 0:
         yield "Headroom", size(headroom), ""

@@ -12,7 +12,7 @@ from rich.text import Text
 from torchkeel.base.text import printable
 from torchkeel.plan.result import Plan, PlannedDevice, Verdict
 from torchkeel.plan.search.result import Search
-from torchkeel.plan.views import budget, timing, wording
+from torchkeel.plan.views import budget, remedies, timing, wording
 from torchkeel.plan.views import search as search_wording
 from torchkeel.report import terminal
 from torchkeel.report.console import plain
@@ -23,6 +23,20 @@ _STYLES = {Verdict.FITS: "bold green", Verdict.CANNOT_TELL: "bold yellow"}
 
 def show_plan(plan: Plan, file: TextIO | None = None) -> None:
     terminal.print_parts(lambda bar: _parts(plan, bar), file or sys.stderr)
+    if plan.remedies is not None:
+        _show_remedies(plan, file or sys.stderr)
+
+
+def _show_remedies(plan: Plan, file: TextIO) -> None:
+    if plan.remedies:
+        table = Table(*(Column(title, overflow="fold") for title in remedies.TITLES), box=None)
+        for remedy, cells in zip(plan.remedies, remedies.rows(plan), strict=True):
+            table.add_row(*map(plain, cells), style="" if remedy.has_room else "dim")
+        terminal.print_parts(lambda _: ["", _title("Remedies, the best first"), table], file)
+    if lines := list(remedies.instructions(plan)):  # the console would break long ones
+        print("", *map(printable, lines), sep="\n", file=file)
+    if ending := list(remedies.conclusion(plan)):
+        terminal.print_parts(lambda _: ["", *map(_paragraph, ending)], file)
 
 
 def show_search(search: Search, file: TextIO | None = None) -> None:
@@ -53,10 +67,13 @@ def _search_parts(search: Search) -> list[RenderableType]:
 
 def _parts(plan: Plan, bar: str) -> list[RenderableType]:
     parts: list[RenderableType] = [""]
-    if (peak := plan.devices[0].analysis) and peak.peak_allocated_bytes:
-        which = f" of cuda:{peak.device}" if budget.has_several_cards(plan) else ""
-        title = Text.assemble((f"At the peak{which}", "bold"), f" ({when(peak, peak.peak)})")
-        parts += [title, *terminal.peak_tables(peak, bar)]
+    if analysis := plan.devices[0].analysis:
+        has_failed = plan.devices[0].was_refused and not plan.fits and analysis.out_of_memory
+        moment = analysis.out_of_memory[-1].moment if has_failed else analysis.peak
+        which = f" of cuda:{analysis.device}" if budget.has_several_cards(plan) else ""
+        name = f"When the memory{which} ran out" if has_failed else f"At the peak{which}"
+        title = Text.assemble((name, "bold"), f" ({when(analysis, moment)})")
+        parts += [title, *terminal.moment_tables(moment, bar)] if moment.allocated_bytes else []
     parts += _section("Guesses that the program saw", wording.guesses(plan))
     parts += _section("Notes", wording.notes(plan))
     for device in budget.used_devices(plan):

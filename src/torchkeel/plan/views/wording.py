@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from torchkeel.base.sizes import format_size as size
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.result import Plan, Verdict
-from torchkeel.plan.views import coverage
-from torchkeel.plan.views.advice import advice
+from torchkeel.plan.views import coverage, remedies
 from torchkeel.report import wording
 from torchkeel.report.wording import count, listing
 from torchkeel.snapshots.model import Frame
@@ -41,9 +40,7 @@ def headline(plan: Plan) -> str:
     if plan.verdict is Verdict.CANNOT_TELL:
         return f"Can't tell whether it fits on {card}{even}."
     if plan.verdict is Verdict.DOES_NOT_FIT:
-        is_known = plan.cards_that_would_do is not None
-        need = f": it needs about {size(device.needed_bytes)}{fullest}" if is_known else ""
-        return f"Doesn't fit on {card}{even}{need}."
+        return f"Doesn't fit on {card}{even}{remedies.need(plan, fullest)}."
     if offloaded:
         return f"Fits on {card}, but only{offloaded}."
     if device.out_of_memory:
@@ -66,7 +63,7 @@ def explanation(plan: Plan) -> Iterator[str]:
     codes, device = {reason.code for reason in plan.reasons}, plan.devices[0]
     if "out_of_memory" in codes:
         yield from coverage.where_it_ran_out(plan)
-        yield from advice(plan)
+    yield from remedies.shortfall(plan)
     if codes & {"out_of_memory", "guessed_size", "overestimate", "margin"}:
         yield _other_cards(plan)
     elif device.out_of_memory:
@@ -162,7 +159,7 @@ def _is_out_of_sight(path: str) -> bool:
 def _other_cards(plan: Plan) -> str:
     cards = plan.cards_that_would_do
     if cards is None:
-        if any(each.raised for device in plan.devices for each in device.out_of_memory):
+        if not plan.shortfall and any(device.was_refused for device in plan.devices):
             return "Add --keep-going to learn how much it needs, and which cards have that."
         return "The program didn't get far enough to show all that it needs."
     if not cards:
