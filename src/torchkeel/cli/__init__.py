@@ -18,7 +18,7 @@ from torchkeel.cli.exit_code import ExitCode
 
 _COMMANDS: dict[str, str] = {
     "run": "run a program on a faster CPU heap, with exact counters and limits",
-    "plan": "run a CUDA program on a virtual GPU, and say whether it fits on that card",
+    "plan": "run a PyTorch program on a virtual GPU, and say whether it fits on that card",
     "report": "explain memory snapshots: who holds the peak, what leaks, why memory ran out",
     "replay": "rerun a GPU's snapshot under other allocator settings, or on another card",
     "devices": "show this machine and the GPU profiles, or one profile in full",

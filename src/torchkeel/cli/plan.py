@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         metavar="NAME[,NAME...]",
         required=True,
-        help="NVIDIA cards of `torchkeel devices`, or all",
+        help="cards of `torchkeel devices`; or all (NVIDIA's), amd, intel, data-center, laptop...",
     )
     parser.add_argument(
         "--steps",
@@ -278,6 +278,6 @@ def _write_recordings(plan: "Plan", arguments: argparse.Namespace) -> None:
         first = plan.devices[0]
         for device in plan.devices[:1] if record == STDOUT else plan.devices:
             label = f".pid{device.pid}" * (device.pid != first.pid)
-            label += f".cuda{device.device}" * (device.device != first.device)
+            label += f".{plan.card.device_type}{device.device}" * (device.device != first.device)
             if device.snapshot:
                 save(device.snapshot, stem + label + suffix)

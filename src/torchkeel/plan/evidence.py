@@ -99,10 +99,11 @@ class Evidence:
     died_of: Literal["out_of_memory", "another_error"] | None = None
     refusal: str | None = None
     """The error that it died of, if that is how the card refuses a call."""
-    lacked: Literal["launcher", "cards"] | None = None  # what its last error suggests
+    lacked: Literal["launcher", "cards", "device_type"] | None = None  # as its last error suggests
     compiled_at: list[Frame] = field(default_factory=list)
     cudnn_call_bytes: int = 0
     nccl_groups: int = 0
+    formats: frozenset[str] = frozenset()  # those that it used, of the ones that some cards lack
     withheld: list[str] = field(default_factory=list)  # calls that would have changed the hub
     versions: dict[str, str] = field(default_factory=dict)
 

@@ -58,6 +58,8 @@ class Request:
                 "choose one: --cards is for one process that uses several cards, and --world-size "
                 "for a job with one process for each card"
             )
+        if self.profile.kind == "slice" and max(self.cards, self.world_size or 1) > 1:
+            raise UsageError("a job can use only one MIG slice; choose a whole card")
         if self.world_size:
             choose_rank(self.rank, self.world_size)
         elif self.rank and is_script:

@@ -36,4 +36,4 @@ def stand_ins(
         return card_count <= _CARDS_IN_A_DESKTOP or card.kind in ("data-center", "")
 
     cards = device_profiles()
-    return [each for each in cards if each == planned or (can_run(each) and is_sensible(each))]
+    return [each for each in cards if can_run(each) and (each == planned or is_sensible(each))]

@@ -30,7 +30,7 @@ class Usage:
             self.snapshot, card.snapshot = from_dict(card.snapshot), None
             self.snapshot.source = evidence.program
             self.snapshot.recording = Recording(
-                "cuda",
+                profile.device_type,
                 profile.name,
                 evidence.rank,
                 self._limit(),
@@ -96,6 +96,11 @@ class Usage:
         if evidence.has_optimizer:  # a loop that skips every batch has recovered from nothing
             return evidence.steps > 0 and any(each.frames is failure.frames for each in later)
         return bool(later)
+
+    @property
+    def largest_bytes(self) -> int:
+        allocations = self.analysis.lifetimes.allocations if self.analysis else ()
+        return max((each.requested for each in allocations), default=0)
 
     @property
     def has_run_a_model(self) -> bool:

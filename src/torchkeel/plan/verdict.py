@@ -4,11 +4,11 @@ import signal
 from collections.abc import Iterable, Iterator
 
 from torchkeel.base.sizes import format_size as size
-from torchkeel.hardware.catalog import device_profiles
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan import gaps
 from torchkeel.plan.evidence import CardEvidence, Evidence, Outcome
 from torchkeel.plan.result import Plan, PlannedDevice, Reason, Verdict
+from torchkeel.plan.suggestions import stand_ins
 from torchkeel.plan.usage import Usage
 from torchkeel.report.wording import count, place
 from torchkeel.snapshots.loading import collector_paused
@@ -46,7 +46,7 @@ def judge(
         verdict=_strongest(reasons),
         reasons=tuple(reasons),
         card=profile,
-        price_per_hour=price_per_hour,
+        price_per_hour=profile.price_per_hour if price_per_hour is None else price_per_hour,
         rank=ranked.rank if ranked else None,
         world_size=ranked.world_size if ranked else None,
         steps=max((each.steps for each in evidence), default=0),
@@ -84,7 +84,7 @@ def _all_reasons(
         if not any(_explains_failure(reason, outcome) for reason in reasons):
             reasons.append(failure)
     elif not by_usage and not reasons:
-        reasons.append(_unused(outcome))
+        reasons.append(_unused(outcome, profile))
     else:
         reasons += _from_sharing(list(by_usage), profile)
         if failure:
@@ -157,15 +157,12 @@ def _host_bytes(evidence: Evidence) -> int:
 
 
 def _cards_with_room(usages: list[Usage]) -> tuple[DeviceProfile, ...]:
-    """Smallest first. A card from before Ampere lacks bfloat16 and flash attention, and one that
-    shares the host's memory, such as a Jetson, is only an answer for a job that is meant for one.
-    """
-    planned = usages[0].profile
-    oldest = min(planned.compute_capability or (0, 0), (8, 0))
-    cards = (
-        card
-        for card in device_profiles()
-        if (card.compute_capability or ()) >= oldest and card.is_integrated <= planned.is_integrated
+    """Smallest first."""
+    cards = stand_ins(
+        usages[0].profile,
+        formats={name for each in usages for name in each.evidence.formats},
+        largest_bytes=max(each.largest_bytes for each in usages),
+        card_count=usages[0].evidence.world_size or len({each.card.device for each in usages}),
     )
     fitting = (card for card in cards if all(each.has_room_on(card) for each in usages))
     return tuple(sorted(fitting, key=lambda card: card.total_memory))
@@ -199,7 +196,7 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
             + (" Plan more --steps." if stop.reason == "steps" else ""),
             line,
         )
-    yield from _from_foreign_cards(evidence)
+    yield from _from_foreign_cards(evidence, usage.profile.device_type)
     yield from gaps.from_gaps(evidence)
     is_cut_short = stop.reason != "exit"
     has_looked_ahead = evidence.coverage.look_ahead_seconds > 0
@@ -232,12 +229,12 @@ def _has_only_one_step(evidence: Evidence, stop_reason: str) -> bool:
     return evidence.steps == 1
 
 
-def _from_foreign_cards(evidence: Evidence) -> Iterator[Reason]:
+def _from_foreign_cards(evidence: Evidence, kind: str) -> Iterator[Reason]:
     if cards := evidence.foreign_cards:
-        places = ", ".join(f"{size(peak)} on cuda:{card}" for card, peak in cards.items())
+        places = ", ".join(f"{size(peak)} on {kind}:{card}" for card, peak in cards.items())
         text = (
             f"Rank {evidence.rank} used cards that other ranks need: it reserved {places}. "
-            "Does it call torch.cuda.set_device(LOCAL_RANK) first, and load with a map_location?"
+            f"Does it call torch.{kind}.set_device(LOCAL_RANK) first, and load with a map_location?"
         )
         yield _doubt("foreign_card", text)
 
@@ -253,8 +250,10 @@ def _overflow(usage: Usage) -> Reason:
     )
     if dropped := usage.evidence.coverage.dropped_batches:
         text += f" The program goes on, but without {count(dropped, 'batch', 'batches')}."
+    if 0 < usage.profile.max_allocation < shortage.segment_size:
+        text += f" No single tensor on this card can reach {size(usage.profile.max_allocation)}."
     if len(usage.evidence.cards) > 1:
-        text = f"On cuda:{usage.card.device}, {text}"
+        text = f"On {usage.profile.device_type}:{usage.card.device}, {text}"
     if note := next((note for note in usage.evidence.notes if note.overestimates), None):
         return _doubt("overestimate", f"{text} But it may need less. {note.text}", overflow.line)
     if not overflow.rests_on_guess:
@@ -277,12 +276,13 @@ def _growth(usage: Usage) -> Reason:
 
 
 def _margin(usage: Usage) -> Reason:
+    runtime = usage.profile.platform.runtime
     left = usage.profile.total_memory - usage.card.peak_reserved
     low = sum(each.low for each in usage.allowances)
     high = sum(each.high for each in usage.allowances)
     text = (
-        f"The peak leaves {size(left)} of the card. The CUDA context and libraries add {size(low)} "
-        f"to {size(high)}, which PyTorch does not count."
+        f"The peak leaves {size(left)} of the card. The {runtime} context and libraries add "
+        f"{size(low)} to {size(high)}, which PyTorch does not count."
     )
     return _doubt("margin", text)
 
@@ -313,11 +313,11 @@ def _from_sharing(usages: list[Usage], profile: DeviceProfile) -> Iterator[Reaso
             return
 
 
-def _unused(outcome: Outcome) -> Reason:
+def _unused(outcome: Outcome, profile: DeviceProfile) -> Reason:
     if outcome.stop.reason not in ("exit", "steps"):
         text = "The plan ended before the program had used the GPU."
     elif outcome.evidence:
-        text = "The program never used the GPU. Does it move its model to 'cuda'?"
+        text = f"The program never used the GPU. Does it move its model to '{profile.device_type}'?"
     else:
         text = (
             "The program never used the GPU: no Python ran under torchkeel. It must "
@@ -344,6 +344,11 @@ def _failure(outcome: Outcome) -> Reason | None:
         lacked = {each.lacked for each in outcome.evidence}
         if "launcher" in lacked:
             text += " It seems to be written for several ranks: add --world-size N."
+        elif "device_type" in lacked:
+            text += (
+                " It names another vendor's device type, and would fail so on this card too. "
+                "torch.accelerator.current_accelerator() suits every vendor."
+            )
         elif "cards" in lacked:
             text += (
                 " It asked for a card that it wasn't given: add --cards N if one process uses "
@@ -352,7 +357,5 @@ def _failure(outcome: Outcome) -> Reason | None:
         return Reason(Verdict.FAILED, "failed", text)
     text = f"The program was killed by signal {-status} ({signal.strsignal(-status)})."
     if -status == signal.SIGSEGV:
-        text += (
-            " Native code that calls CUDA itself, or reads a GPU tensor's bytes, can cause that."
-        )
+        text += " Native code that calls the driver, or reads a GPU tensor's bytes, can cause that."
     return Reason(Verdict.FAILED, "failed", text)

@@ -49,7 +49,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--virtual-gpu",
         dest="torchkeel_virtual_gpu",
         metavar="NAME",
-        help="run CUDA tests on the CPU, as on this card (see `torchkeel devices`)",
+        help="run GPU tests on the CPU, as on this card (see `torchkeel devices`)",
     )
     group.addoption(
         "--virtual-gpu-count",

@@ -125,8 +125,10 @@ class Collector:
             evidence.died_of = "out_of_memory" if _is_out_of_memory(error) else "another_error"
             if not gpu.findings.guessed_sizes:  # or the call may be smaller in a real run
                 evidence.refusal = next(map(str, filter(is_refused_by_card, _causes(error))), None)
-            evidence.lacked = None if self._rank else _what_was_lacking(str(error))
+            lacked = _what_was_lacking(str(error))
+            evidence.lacked = None if self._rank and lacked != "device_type" else lacked
         evidence.cudnn_call_bytes = gpu.cudnn_call_bytes
+        evidence.formats = frozenset(gpu.findings.formats)
         evidence.nccl_groups = self.groups.most_communicators if self.groups else 0
         evidence.withheld = list(hub_uploads.withheld)
         evidence.versions = imported_versions()
@@ -157,8 +159,9 @@ class Collector:
     def _foreign_cards(self, rank: int) -> dict[int, int]:
         gpu = self._gpu
         used = {card: peak for card in range(gpu.device_count) if (peak := gpu.peak_reserved(card))}
-        # A program that has hidden all cards but its own knows that one as cuda:0.
-        sees_one = re.fullmatch(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        # A program that has hidden all cards but its own knows that one as number 0.
+        masks = (os.environ.get(name, "") for name in gpu.profile.platform.visible_devices)
+        sees_one = any(re.fullmatch(r"[^,]+", mask) for mask in masks)
         own = rank % gpu.device_count
         used.pop(0 if sees_one and own not in used else own, None)
         return used
@@ -198,9 +201,11 @@ def _only(device: int, snapshot: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _what_was_lacking(error: str) -> Literal["launcher", "cards"] | None:
+def _what_was_lacking(error: str) -> Literal["launcher", "cards", "device_type"] | None:
     if error in ("'LOCAL_RANK'", "'RANK'", "'WORLD_SIZE'"):
         return "launcher"
+    if re.match(r"Torch not compiled with \w+ enabled", error):
+        return "device_type"
     return "cards" if "invalid device ordinal" in error else None
 
 

@@ -111,8 +111,8 @@ class Question:
         if self.row_count > MAX_ROWS:
             raise UsageError(f"a search can have {MAX_ROWS} rows at most, not {self.row_count:,}")
         lowest = {self.largest.name: str(self.largest.low)} if self.largest else {}
-        for values in self.combinations():
-            self.request_for(self.profiles[0], values | lowest).check()
+        for profile, values in itertools.product(self.profiles, self.combinations()):
+            self.request_for(profile, values | lowest).check()
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:

@@ -7,8 +7,6 @@ from torchkeel.plan.result import Plan, PlannedDevice, Verdict
 from torchkeel.plan.views import wording
 from torchkeel.report.wording import count
 
-_ALLOWANCES = {"context": "CUDA context", "cudnn": "cuDNN workspaces", "nccl": "NCCL buffers"}
-
 
 def used_devices(plan: Plan) -> list[PlannedDevice]:
     used = (device for device in plan.devices if device.peak_reserved_bytes)
@@ -30,9 +28,9 @@ def title(plan: Plan, device: PlannedDevice) -> str:
     if len(plan.devices) == 1:
         return f"Memory of {wording.rank_name(plan)}" if plan.world_size else "Memory"
     if len({each.pid for each in plan.devices}) == 1:
-        return f"Memory of cuda:{device.device}"
+        return f"Memory of {plan.card.device_type}:{device.device}"
     rank = "" if device.rank is None else f", rank {device.rank}"
-    card = f" on cuda:{device.device}" if has_several_cards(plan) else ""
+    card = f" on {plan.card.device_type}:{device.device}" if has_several_cards(plan) else ""
     return f"Memory of {device.program} (process {device.pid}{rank}){card}"
 
 
@@ -44,11 +42,17 @@ def rows(plan: Plan, device: PlannedDevice) -> Iterator[tuple[str, str, str]]:
     so_far = "until it ran out" if has_died else so_far
     yield "Peak allocated", size(device.peak_allocated_bytes), so_far
     yield "Peak reserved", size(device.peak_reserved_bytes), ""
+    platform = plan.card.platform
+    labels = {
+        "context": f"{platform.runtime} context",
+        "cudnn": f"{platform.convolutions} workspaces",
+        "nccl": f"{platform.collectives} buffers",
+    }
     for each in device.allowances:
         spread = f"an allowance: from {size(each.low)} to {size(each.high)}"
         if each.name == "nccl":
             spread += f", for {count(device.nccl_groups, 'group')}"
-        yield f"+ {_ALLOWANCES[each.name]}", size(each.typical), spread
+        yield f"+ {labels[each.name]}", size(each.typical), spread
     if device.out_of_memory and plan.shortfall and headroom is not None:
         yield "The whole job needs", size(device.needed_bytes), ""
     yield plan.card.name, size(plan.card.total_memory), ""

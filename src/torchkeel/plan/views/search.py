@@ -22,6 +22,7 @@ _NEXT_VALUE = {
     Fit.REJECTED: "is rejected by the program",
 }
 _LISTED_ROWS = 3
+MANY_ROWS = 12
 
 
 def table(search: Search) -> tuple[list[str], list[list[str]]]:
@@ -32,6 +33,14 @@ def table(search: Search) -> tuple[list[str], list[list[str]]]:
     used = [index for index, column in enumerate(columns) if any(text for _, text in column)]
     titles = [rows[0][index][0] for index in used]
     return titles, [[row[index][1] for index in used] for row in rows]
+
+
+def unfolded(search: Search) -> list[Row]:
+    """In a long comparison of cards, those on which the job doesn't fit need no row each."""
+    rows = list(search.rows)
+    if len(rows) <= MANY_ROWS or rows[0].values:
+        return rows
+    return [row for row in rows if row.plan.verdict is not Verdict.DOES_NOT_FIT] or rows[-1:]
 
 
 def _cells(search: Search, row: Row, effort: ranking.Effort | None) -> list[tuple[str, str]]:
@@ -66,7 +75,8 @@ def _comparison(search: Search) -> Iterator[str]:
     if not fastest or len(search.rows) == 1:
         return
     if efforts[1:]:
-        yield f"The fastest is {label(fastest.row)}."
+        of_timed = " of those with a time" * (len(efforts) < sum(r.plan.fits for r in search.rows))
+        yield f"The fastest{of_timed} is {label(fastest.row)}."
     if cheapest and sum(each.cost is not None for each in efforts) > 1:
         of_priced = " of those with a price" * any(each.cost is None for each in efforts)
         yield f"The cheapest{of_priced} is {label(cheapest.row)}."
@@ -144,6 +154,8 @@ def _about(search: Search, row: Row) -> Iterator[str]:
         yield f"Tried {', '.join(str(trial.value) for trial in row.trials)}."
     if len(search.rows) == 1:
         return  # its whole plan is shown
+    if plan.fits and not plan.card.platform.is_timed:
+        yield from timing.caveats(plan)
     if wording.has_caveats(plan):
         yield wording.headline(plan)
     if plan.verdict in (Verdict.CANNOT_TELL, Verdict.FAILED):

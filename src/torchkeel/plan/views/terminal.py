@@ -48,7 +48,10 @@ def show_search(search: Search, file: TextIO | None = None) -> None:
     terminal.print_parts(lambda _: _search_parts(search), file)
     if search.rows:
         print("\nTo plan one row:" if search.rows[1:] else "\nTo plan it again:", file=file)
-    for row in search.rows:  # not through the console, which would break long lines
+    rows = search_wording.unfolded(search)
+    if len(search.rows) > search_wording.MANY_ROWS:
+        rows = rows[:1]
+    for row in rows:  # not through the console, which would break long lines
         print(f" {printable(search_wording.command(row))}", file=file)
 
 
@@ -56,10 +59,14 @@ def _search_parts(search: Search) -> list[RenderableType]:
     parts: list[RenderableType] = [""]
     if len(search.rows) > 1:
         titles, rows = search_wording.table(search)
+        shown = set(map(id, search_wording.unfolded(search)))
         table = Table(*(Column(plain(title), overflow="fold") for title in titles), box=None)
         for row, cells in zip(search.rows, rows, strict=True):
-            table.add_row(*map(plain, cells), style="" if row.plan.fits else "dim")
+            if id(row) in shown:
+                table.add_row(*map(plain, cells), style="" if row.plan.fits else "dim")
         parts += [table, ""]
+        if folded := [row.plan.card.name for row in search.rows if id(row) not in shown]:
+            parts += [_paragraph(f"It doesn't fit on {', '.join(folded)}."), ""]
     style = _STYLES.get(search.verdict, "bold red")
     headline = plain(search_wording.headline(search), style)
     return [*parts, headline, *map(_paragraph, search_wording.explanation(search))]
@@ -70,7 +77,11 @@ def _parts(plan: Plan, bar: str) -> list[RenderableType]:
     if analysis := plan.devices[0].analysis:
         has_failed = plan.devices[0].was_refused and not plan.fits and analysis.out_of_memory
         moment = analysis.out_of_memory[-1].moment if has_failed else analysis.peak
-        which = f" of cuda:{analysis.device}" if budget.has_several_cards(plan) else ""
+        which = (
+            f" of {plan.card.device_type}:{analysis.device}"
+            if budget.has_several_cards(plan)
+            else ""
+        )
         name = f"When the memory{which} ran out" if has_failed else f"At the peak{which}"
         title = Text.assemble((name, "bold"), f" ({when(analysis, moment)})")
         parts += [title, *terminal.moment_tables(moment, bar)] if moment.allocated_bytes else []

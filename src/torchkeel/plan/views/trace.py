@@ -27,7 +27,12 @@ def trace_json(plan: Plan) -> Json | None:
     ]
     for device, stream in sorted(tracks):
         names.append(
-            _name("process_name", device, 0, f"cuda:{device} {plan.card.name} (predicted)")
+            _name(
+                "process_name",
+                device,
+                0,
+                f"{plan.card.device_type}:{device} {plan.card.name} (predicted)",
+            )
         )
         names.append(_name("thread_name", device, stream, f"stream {stream}"))
     return {"displayTimeUnit": "ms", "traceEvents": names + events}

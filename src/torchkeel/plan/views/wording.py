@@ -164,7 +164,8 @@ def _other_cards(plan: Plan) -> str:
         return "The program didn't get far enough to show all that it needs."
     if not cards:
         more = " If the job shards its state, try a larger --world-size." * bool(plan.world_size)
-        return f"No single card of `torchkeel devices` has that much.{more}"
+        vendor = plan.card.platform.vendor
+        return f"No single {vendor} card of `torchkeel devices` has that much.{more}"
     return f"The smallest cards with room are {_names(cards)}. {_PLAN_AGAIN}"
 
 
