@@ -8,6 +8,8 @@
 namespace torchkeel::fast {
 namespace {
 
+constexpr Index kStreams = 16;  // that the processor prefetches at once
+
 void pack_rows(Shape shape, Matrix b, float* packed, Index panel_stride) {
   for (Index k = 0; k < shape.depth; ++k) {
     const float* row = b.at(k, 0).data;
@@ -41,6 +43,36 @@ void pack_columns(Shape shape, Matrix b, float* packed, Index panel_stride) {
   }
 }
 
+void add_to(float* totals, const float* sums, Index count) {
+  for (Index i = 0; i < count; ++i) totals[i] += sums[i];
+}
+
+using Multiply = void (*)(Shape, Matrix, Matrix, const Output&);
+
+// A kernel adds each block of the depth to the result, and each addition rounds. So a product that
+// has many blocks is cut into sections, which are summed apart, one tile of the result at a time.
+void multiply_in_sections(Multiply multiply, Index section, Shape shape, Matrix a, Matrix b,
+                          const Output& output) {
+  multiply({shape.rows, shape.columns, std::min(section, shape.depth)}, a, b, output);
+  if (shape.depth <= section) return;
+  constexpr Index kTallest = 80 * kTileRows, kMostSums = 1 << 18;
+  const Index height = std::min(shape.rows, kTallest);
+  const Index width = std::min(shape.columns, kMostSums / height / kPanelWidth * kPanelWidth);
+  const std::unique_ptr<float[]> sums(new float[height * width]);
+  for (Index i = 0; i < shape.rows; i += height) {
+    for (Index j = 0; j < shape.columns; j += width) {
+      for (Index k = section; k < shape.depth; k += section) {
+        const Shape tile{std::min(height, shape.rows - i), std::min(width, shape.columns - j),
+                         std::min(section, shape.depth - k)};
+        multiply(tile, a.at(i, k), b.at(k, j), {sums.get(), width, output.alpha});
+        for (Index row = 0; row < tile.rows; ++row) {
+          add_to(output.at(i + row, j).data, &sums[row * width], tile.columns);
+        }
+      }
+    }
+  }
+}
+
 // The general case: blocks of `b` are packed to fit the second-level cache.
 void multiply_packed(Shape shape, Matrix a, Matrix b, const Output& output) {
   const Index depth = round_up(ceil_div(shape.depth, ceil_div(shape.depth, kBlockDepth)), kLanes);
@@ -63,7 +95,6 @@ void multiply_packed(Shape shape, Matrix a, Matrix b, const Output& output) {
 
 // Few rows, as in generation, don't pay for packing. `b` is read once, in the order that it lies.
 void multiply_by_rows(Shape shape, Matrix a, Matrix b, const Output& output) {
-  constexpr Index kStreams = 16;  // that the processor prefetches at once
   const Index whole = shape.columns / kLanes * kLanes;
   for (Index k = 0; k < shape.depth; k += kStreams) {
     multiply_panels({shape.rows, whole, std::min(kStreams, shape.depth - k)}, a.at(0, k),
@@ -95,8 +126,7 @@ Matrix with_contiguous_rows(Matrix a, Index rows, Index columns) {
   return {copy, columns, 1};
 }
 
-void multiply(Shape shape, Matrix a, Matrix b, const Output& output) {
-  if (shape.rows == 0 || shape.columns == 0) return;
+void multiply_section(Shape shape, Matrix a, Matrix b, const Output& output) {
   const auto is_few = [&](Index count) { return count <= std::min<Index>(24, shape.depth / 8); };
   const auto can_copy = [&](Index count) {
     return is_few(count) && count * shape.depth <= kWorkspaceFloats;
@@ -110,10 +140,15 @@ void multiply(Shape shape, Matrix a, Matrix b, const Output& output) {
     b = with_contiguous_rows(b.transposed(), shape.columns, shape.depth).transposed();
     multiply_by_columns(shape, a, b, output);
   } else if (shape.rows <= kTileRows && b.column_stride == 1) {
-    multiply_by_rows(shape, a, b, output);
+    multiply_in_sections(multiply_by_rows, 128 * kStreams, shape, a, b, output);
   } else {
     multiply_packed(shape, a, b, output);
   }
+}
+
+void multiply(Shape shape, Matrix a, Matrix b, const Output& output) {
+  if (shape.rows == 0 || shape.columns == 0) return;
+  multiply_in_sections(multiply_section, 256 * kBlockDepth, shape, a, b, output);
 }
 
 // Into how many parts to cut each side, so that the slowest thread ends soonest. Threads share
@@ -161,8 +196,7 @@ void gemm(Shape shape, Matrix a, Matrix b, Output output) {
              b.at(depth.begin, columns.begin), to.at(rows.begin, columns.begin));
   });
   for (Index i = 0; i < (parts.depth - 1) * shape.rows; ++i) {
-    float* row = output.at(i % shape.rows, 0).data;
-    for (Index j = 0; j < shape.columns; ++j) row[j] += partial_sums[i * shape.columns + j];
+    add_to(output.at(i % shape.rows, 0).data, &partial_sums[i * shape.columns], shape.columns);
   }
 }
 

@@ -94,6 +94,35 @@ def test_adam(kind, options):
     assert_like_stock(train, torch.randn(50, 60, generator=torch.Generator().manual_seed(0)))
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("shared", ["parameter", "storage", "part", "gradient", "own", "state"])
+def test_adam_leaves_shared_memory_to_pytorch(shared):
+    def train(start):
+        flat = start.clone()
+        first = nn.Parameter(flat[:300])
+        offset = {"storage": 0, "part": 150}.get(shared, 300)
+        second = first if shared == "parameter" else nn.Parameter(flat[offset : offset + 300])
+        optimizer = torch.optim.AdamW([first, second], lr=0.1, weight_decay=1)
+        for _ in range(3):
+            first.grad = first.detach() if shared == "own" else torch.randn(300)
+            second.grad = first.grad if shared == "gradient" else torch.randn(300)
+            if shared == "state":
+                optimizer.state[second] = optimizer.state[first]
+            optimizer.step()
+        return flat
+
+    assert_like_stock(train, torch.linspace(-1, 1, 600), exact=True)
+
+
+def test_adam_is_fused_for_neighbours_in_one_buffer():
+    weights = [nn.Parameter(part) for part in torch.ones(3, 8)]
+    for weight, gradient in zip(weights, torch.ones(3, 8), strict=True):
+        weight.grad = gradient
+    with fast(), torch.profiler.profile() as profile:
+        torch.optim.Adam(weights).step()
+    assert "aten::_fused_adam_" in {event.name for event in profile.events()}
+
+
 def test_autograd_notices_a_step_before_backward():
     weight = nn.Parameter(torch.ones(3))
     weight.grad, loss = torch.ones(3), weight.square().sum()

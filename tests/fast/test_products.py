@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from against_stock import assert_like_stock, needs_kernels, with_gradients
+from against_stock import assert_like_stock, fast, needs_kernels, with_gradients
 
 pytestmark = needs_kernels
 
@@ -61,6 +61,26 @@ def test_mv(rows, depth, layout, step):
 def test_large_products(rows, depth, columns, left, right):
     inputs = matrix(left, rows, depth), matrix(right, depth, columns)
     assert_like_stock(torch.mm, *inputs, uses=["product"])
+
+
+@pytest.mark.parametrize("left", ["rows", "columns"])
+@pytest.mark.parametrize("right", ["rows", "columns"])
+@pytest.mark.parametrize("rows", [1, 4, 8])
+def test_a_million_terms_lose_only_the_last_bits(rows, left, right):
+    """A sum of n blocks is off by about sqrt(n) / 4 roundings: 16 for blocks of 256 terms."""
+    a, b = matrix(left, rows, 1_000_003).abs(), matrix(right, 1_000_003, 17).abs()
+    with fast():
+        ours = a @ b
+    true = a.double() @ b.double()
+    assert (ours - true).norm() < 8 * 2**-24 * true.norm()
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(5, 5000, 70), (490, 66_000, 550)])
+def test_deep_products_cover_a_result_of_several_tiles(rows, depth, columns):
+    """Small whole numbers add up exactly in any order."""
+    a, b = (torch.empty(shape).random_(-2, 3) for shape in ((rows, depth), (depth, columns)))
+    start = torch.randint(9, (rows, columns)).float()
+    assert_like_stock(lambda: start.addmm(a, b, alpha=2, beta=3), uses=["product"], exact=True)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])

@@ -3,7 +3,8 @@
 It checks little, so it gets only the plain case. The optimizer's groups and state are not touched.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -46,7 +47,17 @@ def _can_fuse(lists: tuple[list[torch.Tensor], ...], options: dict[str, Any]) ->
         and all(
             a.shape == b.shape for each in others for a, b in zip(parameters, each, strict=True)
         )
+        and _are_disjoint(itertools.chain(*lists))
     )
+
+
+def _are_disjoint(tensors: Iterable[torch.Tensor]) -> bool:
+    """With shared memory the order of the updates matters, and the fused kernel has another.
+
+    It counts all the steps first, so a parameter that is listed twice gets the wrong corrections.
+    """
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
