@@ -18,6 +18,15 @@ def peak(function):
     function()
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
+def seconds(function):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
+    function()
+    end.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end) / 1000
+
 def report(**figures):
     print("FIGURES", json.dumps(figures), flush=True)
 """

@@ -155,6 +155,9 @@ def test_bitsandbytes_counts_dequantized_weights_and_names_paged_state(tmp_path)
         weight.grad = torch.randn_like(weight)
         for kind in (bnb.optim.AdamW8bit, bnb.optim.PagedAdamW8bit):
             report(**{kind.__name__: peak(kind([weight]).step)})
+        for rows in (1, 256, 2048):
+            report(**{f"four {rows}": seconds(lambda: four(x[:rows]))})
+        report(plain=seconds(lambda: x @ x.new_empty(4096, 4096)), int8=seconds(lambda: eight(x)))
         """
     result = measure(tmp_path, source)
     figures = result.figures
@@ -163,12 +166,19 @@ def test_bitsandbytes_counts_dequantized_weights_and_names_paged_state(tmp_path)
     assert figures["eight"] == pytest.approx((8 + 32 + 16) * MIB, rel=0.01)
     assert figures["AdamW8bit"] - figures["PagedAdamW8bit"] == 32 * MIB
     assert "32.0 MiB" in result.notes["paged_state"]
+    # A T4 does at most 65 TFLOPS in float16 and 130 in int8, and moves 320 GB/s.
+    flops_per_row = 2 * 4096**2
+    assert 1 < figures["four 256"] / (256 * flops_per_row / 65e12) < 4
+    assert 1 < figures["int8"] / (2048 * flops_per_row / 130e12) < 6
+    assert 8 * MIB / 320e9 < figures["four 1"] < 32 * MIB / 320e9  # it reads only the packed weight
+    # With many rows it writes the whole weight out, and then multiplies as PyTorch does.
+    assert 1 < (figures["four 2048"] - figures["plain"]) / ((8 + 32) * MIB / 320e9) < 2
 
 
 @needs("deepspeed")
 def test_deepspeed_shards_and_offloads_under_its_own_launcher(tmp_path):
     source = """
-        import gc, sys, deepspeed
+        import gc, sys, deepspeed, torchkeel.virtual_gpu
         from measuring import *
 
         assert sys.argv[1:] == ["--local_rank=0", "--flag"]
@@ -192,6 +202,14 @@ def test_deepspeed_shards_and_offloads_under_its_own_launcher(tmp_path):
         kept = []
         report(one=held(1), two=held(2), three=held(3))
         report(offloaded=held(3, offload_optimizer={"device": "cpu"}))
+
+        def host_time(engine):
+            clock, asked = torchkeel.virtual_gpu.active().clock, []
+            with clock.noting_tasks(asked):
+                engine.backward(engine(torch.ones(1, 2048, device="cuda").bfloat16()).sum())
+            return sum(task.python_seconds for task in asked)
+
+        report(python_of_two=host_time(kept[1]), python_of_three=host_time(kept[2]))
         """
     launcher = [sys.executable, "-c", "from deepspeed.launcher.runner import main; main()"]
     program = ["--", *launcher, "--num_gpus", "4", "program.py", "--flag"]
@@ -199,6 +217,8 @@ def test_deepspeed_shards_and_offloads_under_its_own_launcher(tmp_path):
     assert result.json["world_size"] == 4
     # Bytes for each parameter: 2 of weights, 12 of optimizer state, and under ZeRO-3 2 of gradient.
     wanted = {"one": 2 + 12 / 4, "two": 2 + 12 / 4, "three": 16 / 4, "offloaded": 2 / 4}
+    # Five modules and four weights in each of two passes, and four gradients.
+    wanted |= {"python_of_two": 0, "python_of_three": 2 * (5 * 259e-6 + 4 * 57e-6) + 4 * 143e-6}
     assert result.figures == pytest.approx(wanted, rel=0.02)
 
 

@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import sys
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.base import patching
 from torchkeel.base.import_hook import when_imported
 from torchkeel.base.sizes import format_size
+from torchkeel.timing.work import Arithmetic, Product, Sweep, Work
 from torchkeel.virtual_gpu import VirtualGpu
 from torchkeel.virtual_gpu.events import KernelLaunch
 from torchkeel.virtual_gpu.seam import is_on_card, platform
@@ -23,7 +26,16 @@ from torchkeel.virtual_gpu.seam import is_on_card, platform
 if TYPE_CHECKING:
     import torch
 
+    from torchkeel.virtual_gpu.operators import Call
+
 Kernel = Callable[..., Any]
+
+
+class _NativeCalls(threading.local):
+    latest = ""  # the name of the one that was skipped last
+
+
+_native_calls = _NativeCalls()
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -69,6 +81,7 @@ def _skip_native_calls(gpu: VirtualGpu) -> None:
             raise gpu.findings.refuse(
                 f"bitsandbytes' {name}", "it has no CPU kernel; use `torchkeel plan` or a real GPU"
             )
+        _native_calls.latest = name
         return 0  # success
 
     patching.replace("bitsandbytes.cextension:BNBNativeLibrary.compiled_with_cuda", True)
@@ -101,10 +114,32 @@ def _launch(gpu: VirtualGpu, name: str, kernel: Kernel, /, *args: Any, **kwargs:
     from torchkeel.virtual_gpu.tensors import tensors_in
 
     call = Call(find_operator(name), args, kwargs)
+    _native_calls.latest = ""
     results = kernel(*args, **kwargs)
     written = [*call.targets, *tensors_in(results)]
-    gpu.events.emit(KernelLaunch(_card_of(call.inputs).index, name, call.inputs, written))
+    work = _work_of(name, call, written, _native_calls.latest)
+    device = _card_of(call.inputs).index
+    gpu.events.emit(KernelLaunch(device, name, call.inputs, written, work=work))
     return results
+
+
+def _work_of(name: str, call: Call, written: list[torch.Tensor], native: str) -> tuple[Work, ...]:
+    """That of the native call. What a kernel leaves to PyTorch's operators is timed already."""
+    from torchkeel.ops.costs import precision_of
+
+    if not native:
+        return ()
+    nbytes = sum(tensor.nbytes for tensor in (*call.inputs, *written))
+    if "int8_linear_matmul" in name:  # by cuBLASLt
+        *rows, depth = call["A"].shape
+        return (Product(math.prod(rows), len(call["B"]), depth, "int8"),)
+    if "shapeB" not in call.arguments:
+        return (Sweep(nbytes),)
+    inputs, (columns, depth) = call["A"], call["shapeB"]
+    if "dequantize" in native:  # with many rows, the product is left to `linear`
+        return (Sweep(call["B"].nbytes + columns * depth * inputs.element_size()),)
+    precision = precision_of(inputs.dtype) if inputs.element_size() == 2 else "float32"
+    return (Arithmetic(2 * inputs.numel() * columns, nbytes, precision),)
 
 
 def _compute_on_host(_gpu: VirtualGpu, name: str, _: Kernel, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """DeepSpeed: the optimizers that it would compile on first use, and its launcher.
 
-ZeRO itself is Python on top of `torch.distributed`, and runs unchanged.
+ZeRO itself is Python on top of `torch.distributed`, and runs unchanged. That of stage 3 is
+slow enough to keep the card waiting, so it is put on the clock.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ _REMEDIES = {
     "quantizer": "turn off ZeRO++'s quantized weights and gradients",
 }
 _CPU_ADAM_BLOCK = 128  # elements in the widest vector block, with AVX-512
+# Seconds of ZeRO-3's Python, from benchmarks/timing/deepspeed_python.py with release 0.20.4 on an
+# AMD EPYC: for a module in one pass, for each of its parameters, and for each gradient.
+_VISIT, _VISITED_PARAMETER, _GRADIENT = 259e-6, 57e-6, 143e-6
 
 
 def install(gpu: VirtualGpu) -> None:
@@ -39,6 +43,26 @@ def install(gpu: VirtualGpu) -> None:
     )
     if not gpu.compute_values:
         patching.replace("deepspeed.launcher.runner:main", functools.partial(_launch_rank, gpu))
+        _time_hooks(gpu)
+
+
+def _time_hooks(gpu: VirtualGpu) -> None:
+    zero = "deepspeed.runtime.zero"
+    coordinator = f"{zero}.partitioned_param_coordinator:PartitionedParameterCoordinator"
+    optimizer = f"{zero}.stage3:DeepSpeedZeroOptimizer_Stage3"
+
+    @patching.wrap(f"{coordinator}.fetch_sub_module", optional=True)
+    def visit(original: Any, owner: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if gpu.clock:
+            count = len(list(module.parameters(recurse=getattr(module, "_z3_leaf", False))))
+            gpu.clock.run_python("ZeRO-3's module hooks", _VISIT + count * _VISITED_PARAMETER)
+        return original(owner, module, *args, **kwargs)
+
+    @patching.wrap(f"{optimizer}.reduce_ready_partitions_and_remove_grads", optional=True)
+    def reduce(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if gpu.clock:
+            gpu.clock.run_python("ZeRO-3's gradient hook", _GRADIENT)
+        return original(*args, **kwargs)
 
 
 def _load(gpu: VirtualGpu, name: str) -> object:

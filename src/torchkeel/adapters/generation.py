@@ -1,4 +1,4 @@
-"""Shortens a long `generate` of transformers in a plan.
+"""Times `generate` of transformers in a plan, and shortens a long one.
 
 The library's loop still handles every token, so its streamers, stopping criteria and scores work.
 But the model runs only for some of them. For the rest, its last logits are returned again and the
@@ -9,9 +9,11 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torchkeel.base import patching
+from torchkeel.timing.estimate import Generation
 from torchkeel.timing.work import Task
 from torchkeel.virtual_gpu import VirtualGpu
 from torchkeel.virtual_gpu.seam import is_on_card
@@ -26,7 +28,53 @@ _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 def install(gpu: VirtualGpu) -> None:
     if gpu.compute_values:
         return
+    _time_calls(gpu)
+    _shorten_loops(gpu)
 
+
+def _time_calls(gpu: VirtualGpu) -> None:
+    # The sequences' length and the time after each pass of the innermost call's loop.
+    passes: ContextVar[list[tuple[int, float]] | None] = ContextVar("passes", default=None)
+
+    @patching.wrap("transformers.generation.utils:GenerationMixin.generate")
+    def generate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (clock := gpu.clock):
+            return original(model, *args, **kwargs)
+        own: list[tuple[int, float]] = []
+        start, outer = clock.seconds, passes.set(own)
+        try:
+            result = original(model, *args, **kwargs)
+        finally:
+            passes.reset(outer)
+        sequences: Any = getattr(result, "sequences", result)
+        if own and is_on_card(sequences):
+            (first_length, first_time), (last_length, _) = own[0], own[-1]
+            clock.note_generation(
+                Generation(
+                    sequences=len(sequences),
+                    prompt_tokens=_prompt_tokens(args, kwargs),
+                    new_tokens=last_length - first_length + 1,
+                    first_token_seconds=first_time - start,
+                    seconds=clock.seconds - start,
+                )
+            )
+        return result
+
+    # Every kind of decoding asks this as soon as it has chosen a token.
+    @patching.wrap("transformers.generation.stopping_criteria:StoppingCriteriaList.__call__")
+    def is_done(original: Any, criteria: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if gpu.clock and (own := passes.get()) is not None:
+            own.append((input_ids.shape[-1], gpu.clock.seconds))
+        return original(criteria, input_ids, *args, **kwargs)
+
+
+def _prompt_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    given: tuple[Any, ...] = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"))
+    tables = (each for each in given if getattr(each, "ndim", 0) == 2)
+    return next((each.size(1) for each in tables if not each.is_floating_point()), None)
+
+
+def _shorten_loops(gpu: VirtualGpu) -> None:
     @patching.wrap("transformers.generation.utils:GenerationMixin._sample", optional=True)
     @patching.wrap("transformers.generation.utils:GenerationMixin._beam_search", optional=True)
     def decode(original: Any, model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:

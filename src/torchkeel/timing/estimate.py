@@ -16,6 +16,22 @@ _NOTABLE_SHARE = 0.2  # of the time: a doubt about less than this doesn't make t
 _SHARDING_SECONDS = 1e-3  # with a collective this often, a sharding library's hooks may dominate
 
 
+class Generation(NamedTuple):
+    """One call that generates tokens. They are counted for one sequence."""
+
+    sequences: int
+    prompt_tokens: int | None  # None if the prompt is no text
+    new_tokens: int
+    first_token_seconds: float
+    seconds: float
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Of all sequences together, after the first token."""
+        tokens = self.sequences * (self.new_tokens - 1)
+        return tokens / (self.seconds - self.first_token_seconds) if tokens else None
+
+
 @dataclass
 class Record:
     """One process's calls. A long run has only its beginning here, but all of it in `seconds`."""
@@ -23,6 +39,7 @@ class Record:
     entries: list[Entry] = field(default_factory=list)
     step_ends: list[int] = field(default_factory=list)  # the number of entries after each step
     seconds: float = 0
+    generation: Generation | None = None
 
     def step(self, number: int) -> list[Entry]:
         return self.entries[self.step_ends[number - 2] : self.step_ends[number - 1]]
@@ -62,6 +79,11 @@ class Timing:
     @property
     def seconds(self) -> float:
         return self.total_seconds if self.step_seconds is None else self.step_seconds
+
+    @property
+    def generation(self) -> Generation | None:
+        """The longest call of `generate` that the plan ran."""
+        return self.record.generation
 
     @property
     def is_rough(self) -> bool:
@@ -143,7 +165,9 @@ def _doubts(card: Card, spans: list[Span], split: Split, has_other_cards: bool) 
         yield Doubt("convolutions", "cuDNN's speed varies with the kernel that it picks")
     if split.waiting > notable and not has_other_cards:
         yield Doubt("host_bound", "the card waits for the host, and hosts differ in speed")
-    if sum(span.kind == "communication" for span in spans) * _SHARDING_SECONDS > sum(split):
+    collectives = sum(span.kind == "communication" for span in spans)
+    is_python_timed = any(span.task.python_seconds for span in spans)
+    if collectives * _SHARDING_SECONDS > sum(split) and not is_python_timed:
         yield Doubt("many_collectives", "the Python code around its many collectives isn't timed")
     if split.communication > notable:
         exchanges = (w for span in spans for w in span.task.work if isinstance(w, Exchange))

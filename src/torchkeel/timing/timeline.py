@@ -60,7 +60,7 @@ class Prices(dict[Task, Price]):
         main = task.work[0] if task.work else Sweep(0)
         kind = "attention" if getattr(main, "is_attention", False) else _KINDS[type(main)]
         holds_host = isinstance(main, Transfer) and main.route == "pageable" and main.nbytes > 65536
-        host = host_seconds(self.card, task)
+        host = task.python_seconds + host_seconds(self.card, task)
         price = self[task] = Price(host * task.times, seconds * task.times, kind, holds_host)
         return price
 

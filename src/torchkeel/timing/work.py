@@ -132,6 +132,7 @@ class Task(NamedTuple):
     listed_tensors: int = 0  # in the lists of a foreach operator, which the host goes through
     is_guess: bool = False  # nothing but its arguments told us what it does
     times: int = 1  # how many such calls it stands for
+    python_seconds: float = 0  # of a library's own code, which the host runs first
 
 
 class Order(NamedTuple):

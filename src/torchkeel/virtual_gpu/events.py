@@ -19,7 +19,7 @@ from torchkeel.virtual_gpu.seam import is_on_card
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from torchkeel.timing.work import Task
+    from torchkeel.timing.work import Task, Work
     from torchkeel.virtual_gpu.operators import Call
 
 
@@ -86,6 +86,8 @@ class KernelLaunch(Launch):
     bytes_moved: int | None = None
     flops: int | None = None
     flops_are_a_bound: bool = False
+    work: tuple[Work, ...] | None = None
+    """Its kernels, if the caller knows them. Otherwise they are guessed from the rest."""
 
 
 @dataclass(slots=True)

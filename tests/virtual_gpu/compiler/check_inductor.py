@@ -79,6 +79,45 @@ def test_flex_attention_never_makes_its_scores(peak, launches):
     assert peak(lambda: attend(q, q, q, block_mask=mask).sum().backward()) < 6 * q.nbytes
 
 
+def kept_blocks(gpu, mask):
+    assert not gpu.holds_invented_values(mask.kv_num_blocks)
+    return int(mask.kv_num_blocks.sum()), int(mask.full_kv_num_blocks.sum())
+
+
+def window(batch, head, query, key):
+    return (query >= key) & (query - key < 1024)
+
+
+@pytest.mark.parametrize(("length", "is_compiled"), [(4096, False), (16384, False), (65536, True)])
+def test_a_long_block_mask_is_known(gpu, length, is_compiled):
+    create = torch.compile(create_block_mask) if is_compiled else create_block_mask
+    mask = create(window, None, None, length, length)
+    # A row has a partial block at each edge of the window, and seven full ones between them.
+    rows = length // 128
+    assert kept_blocks(gpu, mask) == (2 * rows - 8, 7 * rows - 28)
+
+
+def test_a_block_mask_can_be_made_inside_one_graph():
+    @torch.compile(fullgraph=True, backend="eager")
+    def counts(length):
+        return create_block_mask(window, None, None, length, length).kv_num_blocks
+
+    assert counts(256).tolist() == [[[1, 1]]]
+
+
+def test_a_block_mask_is_known_as_far_as_the_tensors_that_it_reads(gpu):
+    def mask_of(documents):
+        def same_document(batch, head, query, key):
+            return (documents[query] == documents[key]) & (query - key > -8192)
+
+        return create_block_mask(same_document, 2, None, 8192, 8192)
+
+    documents = torch.arange(8192, device="cuda") // 2048
+    assert kept_blocks(gpu, mask_of(documents)) == (0, 2 * 4 * 16**2)
+    unknown = torch.randn(8192, 4096, device="cuda").argmax(1)
+    assert gpu.holds_invented_values(mask_of(unknown).kv_num_blocks)
+
+
 @pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 def test_cuda_graphs_replay_without_new_memory(mode, launches):
     model, x = Mlp(), torch.randn(512, 256, device="cuda")

@@ -9,7 +9,7 @@ from torchkeel.plan.search import ranking
 from torchkeel.plan.search.result import Row, Search
 from torchkeel.report.as_json import moment_json
 from torchkeel.snapshots.model import Frame
-from torchkeel.timing.estimate import Timing
+from torchkeel.timing.estimate import Generation, Timing
 
 Json = dict[str, Any]
 
@@ -194,7 +194,12 @@ def _time(timing: Timing) -> Json:
         "forward_flops": timing.forward_flops,
         "rough_because": [doubt.code for doubt in timing.doubts],
         "borrowed": timing.is_borrowed,
+        "generation": timing.generation and _generation(timing.generation),
     }
+
+
+def _generation(call: Generation) -> Json:
+    return call._asdict() | {"tokens_per_second": call.tokens_per_second}
 
 
 def _site(frame: Frame | None) -> Json | None:

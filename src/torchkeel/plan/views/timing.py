@@ -5,7 +5,7 @@ import math
 from torchkeel.plan.result import Plan, PlannedDevice
 from torchkeel.report.wording import count
 from torchkeel.timing.card import missing_rates
-from torchkeel.timing.estimate import Timing
+from torchkeel.timing.estimate import Generation, Timing
 
 _PARTS = {
     "products": "Matrix products",
@@ -73,6 +73,23 @@ def caveats(plan: Plan) -> list[str]:
 
 
 def totals(plan: Plan) -> list[str]:
+    generation = plan.timing and plan.timing.generation
+    return ([_generating(generation)] if generation else []) + _job_totals(plan)
+
+
+def _generating(call: Generation) -> str:
+    size = f" of {count(call.prompt_tokens, 'token')}" if call.prompt_tokens else ""
+    first = (
+        f"For {count(call.sequences, 'sequence')}{size}, generate takes about "
+        f"{duration(call.first_token_seconds)} to the first token"
+    )
+    if (rate := call.tokens_per_second) is None:
+        return f"{first}."
+    together = " in all" * (call.sequences > 1)
+    return f"{first}, and then makes {rate:,.{int(rate < 10)}f} tokens a second{together}."
+
+
+def _job_totals(plan: Plan) -> list[str]:
     """The time of the whole job and of one pass, with its cost if the card has a price."""
     timing, job, sentences = plan.timing, plan.job, []
     if timing is None:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from torchkeel.gpu_core import native
 from torchkeel.timing.card import Card
-from torchkeel.timing.estimate import Record
+from torchkeel.timing.estimate import Generation, Record
 from torchkeel.timing.timeline import Prices, Timeline
 from torchkeel.timing.work import Entry, Order, Task
 from torchkeel.virtual_gpu import _torch, events
 from torchkeel.virtual_gpu.clock import tasks
+from torchkeel.virtual_gpu.seam import card_module
 
 MAX_ENTRIES = 500_000  # of the record. The clock itself goes on.
 
@@ -28,6 +29,7 @@ class Clock:
         self._events, self._cards_per_node = stream, cards_per_node
         self._timeline = Timeline(Prices(card))
         self._step_ends: list[int] = []
+        self._generation: Generation | None = None
         # Asynchronous all-reduces: by storage, the first and last address of each.
         self._reducing: dict[int, dict[int, int]] = {}
         native.set_timeline(self._timeline.native)
@@ -54,6 +56,16 @@ class Clock:
         """Count the time of work that the plan left out."""
         self._timeline.native.host = self.seconds + seconds
 
+    def run_python(self, name: str, seconds: float) -> None:
+        """Count a library's own Python. The card works on, until it runs out of kernels."""
+        self._events.flush()
+        self._time(Task(card_module().current_device(), 0, name, (), python_seconds=seconds))
+
+    def note_generation(self, generation: Generation) -> None:
+        """The longest one is kept, since the first is often a warm-up."""
+        if self._generation is None or generation.seconds > self._generation.seconds:
+            self._generation = generation
+
     @contextlib.contextmanager
     def noting_tasks(self, tasks: list[Task]) -> Iterator[None]:
         """Fills `tasks` with those that run inside the block."""
@@ -73,12 +85,12 @@ class Clock:
     def forget(self) -> None:
         """Start a new record."""
         self._events.flush()
-        self._step_ends = []
+        self._step_ends, self._generation = [], None
         native.keep_timed(0)
         native.keep_timed(MAX_ENTRIES)
 
     def record(self) -> Record:
-        return Record(self._entries(0), list(self._step_ends), self._timeline.end)
+        return Record(self._entries(0), list(self._step_ends), self._timeline.end, self._generation)
 
     def _entries(self, first: int) -> list[Entry]:
         return list(map(self._timeline.entries.__getitem__, native.timed(first)))

@@ -49,6 +49,9 @@ def of_operator(event: OperatorCall) -> Task:
 
 
 def of_kernel(event: KernelLaunch) -> Task:
+    if event.work is not None:
+        place = event.device, event.stream
+        return Task(*place, event.name, event.work, "triton", _torch.is_in_backward())
     tensors, nbytes = [*event.reads, *event.writes], event.bytes_moved
     if nbytes is None:
         nbytes = sum(map(_touched_bytes, tensors))

@@ -2,7 +2,15 @@
 
 from importlib.util import find_spec
 
-from torchkeel.virtual_gpu.compiler import caches, dynamo, eager, inductor, triton, tuning
+from torchkeel.virtual_gpu.compiler import (
+    block_masks,
+    caches,
+    dynamo,
+    eager,
+    inductor,
+    triton,
+    tuning,
+)
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.seam import platform
 
@@ -13,6 +21,7 @@ def install(gpu: VirtualGpu) -> None:
     if gpu.compute_values or platform().device_type != "cuda" or find_spec("triton") is None:
         eager.install(gpu)
     else:
+        block_masks.install(gpu)
         caches.install()
         inductor.install(gpu)
         tuning.install(gpu)
