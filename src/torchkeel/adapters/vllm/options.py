@@ -52,17 +52,21 @@ def after_config(gpu: VirtualGpu, config: Any) -> None:
         note("server_unchecked", text)
 
 
-def capture_fewer_graphs(compilation: Any) -> float:
+def capture_fewer_graphs(config: Any) -> float:
     """The largest graph sizes the pool that all share. Returns how many each now stands for."""
     split = ("prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes")
-    names = split if hasattr(compilation, split[0]) else ("cudagraph_capture_sizes",)
-    before = after = 0
-    for name in names:
+    compilation, every = config.compilation_config, "cudagraph_capture_sizes"
+    names = split if hasattr(compilation, split[0]) else (every,)
+    before, after = 0, []
+    for name in () if config.speculative_config else names:  # whose sizes depend on each other
         if sizes := getattr(compilation, name):
             kept = sorted(sizes[:: -max(len(sizes) // _CAPTURED_SIZES, 1)][:_CAPTURED_SIZES])
             setattr(compilation, name, kept)
-            before, after = before + len(sizes), after + len(kept)
-    return before / after if after else 1
+            before, after = before + len(sizes), after + kept
+    if not after:
+        return 1
+    setattr(compilation, every, sorted(set(after)))
+    return before / len(after)
 
 
 def _refuse_formats(gpu: VirtualGpu, name: str | None) -> None:

@@ -1,8 +1,10 @@
 """Follows an engine's start: charges what it takes outside PyTorch, and reads its own figures."""
 
+import functools
 import re
 import weakref
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -15,6 +17,7 @@ from torchkeel.serving.result import Server
 from torchkeel.virtual_gpu import VirtualGpu
 from torchkeel.virtual_gpu.events import Launch, OperatorCall
 from torchkeel.virtual_gpu.state import outside
+from torchkeel.virtual_gpu.state.values import leave_unwritten
 
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _LACK_OF_MEMORY = re.compile(
@@ -22,6 +25,7 @@ _LACK_OF_MEMORY = re.compile(
     "|Cannot auto-fit max_model_len|(CUDA|driver) error.*: out of memory"
 )
 _ANSWER_TOKENS = 4
+_LARGE_TABLE_BYTES = 16 << 20
 
 
 def install(gpu: VirtualGpu, *, is_old: bool) -> None:
@@ -48,6 +52,15 @@ def install(gpu: VirtualGpu, *, is_old: bool) -> None:
         return original(core, request, *args, **kwargs)
 
 
+def _unwritten_zeros(zeros: Any, *size: Any, **options: Any) -> Any:
+    """The host has tables with a cell for each token of each request: gigabytes, if written."""
+    like = torch.empty(*size, dtype=options.get("dtype"), device="meta")
+    if like.nbytes < _LARGE_TABLE_BYTES or torch.device(options.get("device", "cpu")).type != "cpu":
+        return zeros(*size, **options)
+    leave_unwritten(table := torch.empty(*size, **options))
+    return table
+
+
 class _Start:
     _server: Server
 
@@ -68,7 +81,7 @@ class _Start:
         server = Server("vllm", model.max_model_len, config.scheduler_config.max_num_seqs)
         server.doubt_bytes = self._allowances.doubt
         self._server = meeting.server = server
-        self._graphs_per_capture = options.capture_fewer_graphs(config.compilation_config)
+        self._graphs_per_capture = options.capture_fewer_graphs(config)
         with meeting.unobserved():
             try:
                 original(core, config, *args, **kw)
@@ -85,7 +98,8 @@ class _Start:
         allocator = self._gpu.memory.allocators[0]
         self._charged = self._charged or allocator.total - allocator.native.driver.capacity
         self._charge(worker.local_rank, self._allowances.context)
-        original(worker)
+        with mock.patch.object(torch, "zeros", functools.partial(_unwritten_zeros, torch.zeros)):
+            original(worker)
 
     def run_trial_batch(self, original: Any, worker: Any) -> Any:
         self._server.weights_bytes = int(worker.model_runner.model_memory_usage)

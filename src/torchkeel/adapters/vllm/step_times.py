@@ -18,6 +18,7 @@ from torchkeel.timing.timeline import Prices
 from torchkeel.timing.work import Arithmetic, Attention, Precision, Sweep, Work
 from torchkeel.virtual_gpu import VirtualGpu
 from torchkeel.virtual_gpu.events import Event, KernelLaunch, OperatorCall
+from torchkeel.virtual_gpu.tensors import tensors_in
 
 
 class _Weight(NamedTuple):
@@ -54,7 +55,9 @@ class StepTimes:
         self._largest_graph = compilation.max_cudagraph_capture_size if has_graphs else 0
         self._weights = dict(_weights_of(runner.model))
         layers = compilation.static_forward_context.values()
-        self._layers = Counter(_layer(each) for each in layers if hasattr(each, "kv_cache_dtype"))
+        layers = [each for each in layers if hasattr(each, "kv_cache_dtype")]
+        self._layers = Counter(map(_layer, layers))
+        self._caches = set(map(_storage, tensors_in([each.kv_cache for each in layers])))
         self._model, self._sampler = map(functools.cache, (self._time_model, self._time_sampler))
 
     def seconds(self, spans: Sequence[tuple[int, int]], sampled: int) -> float:
@@ -93,8 +96,10 @@ class StepTimes:
         totals = [0.0, 0.0]
 
         def note(event: Event) -> None:
-            if task := event.task:
-                price = self._prices[task._replace(work=self._products(event, tokens) or task.work)]
+            tensors = _given_to_own_kernel(event)
+            if (task := event.task) and self._caches.isdisjoint(map(_storage, tensors)):
+                work = self._products(tensors, tokens) or task.work
+                price = self._prices[task._replace(work=work)]
                 totals[0] += price.device
                 totals[1] += price.host
 
@@ -102,20 +107,27 @@ class StepTimes:
             run()
         return totals[0], totals[1]
 
-    def _products(self, event: Event, tokens: int) -> tuple[Work, ...]:
+    def _products(self, tensors: list[torch.Tensor], tokens: int) -> tuple[Work, ...]:
         """A kernel of vLLM's own that takes a weight multiplies by it, however it is called."""
-        if isinstance(event, KernelLaunch):
-            tensors = [*event.reads, *event.writes]
-        elif isinstance(event, OperatorCall) and not event.call.operator.is_builtin:
-            tensors = event.call.inputs
-        else:
-            return ()
         weights = {t.data_ptr(): t for t in tensors if t.data_ptr() in self._weights}
         is_8_bit = tensors and tensors[0].element_size() == 1
         precision = precision_of(tensors[0].dtype) if is_8_bit else "bfloat16"
         return tuple(
             self._weights[at].work(t.nbytes, tokens, precision) for at, t in weights.items()
         )
+
+
+def _given_to_own_kernel(event: Event) -> list[torch.Tensor]:
+    """The clock knows such a kernel only by its arguments, of which it may use a small part."""
+    if isinstance(event, KernelLaunch):
+        return [*event.reads, *event.writes]
+    if isinstance(event, OperatorCall) and not event.call.operator.is_builtin:
+        return event.call.inputs
+    return []
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _between(time: Callable[[int], tuple[float, float]], size: int, most: int) -> list[float]:
