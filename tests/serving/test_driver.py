@@ -49,6 +49,7 @@ def test_nvml_and_the_driver_share_the_card_with_pytorch(tmp_path):
         "levels": [GIB, 11 * GIB, GIB],  # pages last as long as their mapping
     }, result.stderr
     assert "NVML's sensors read as those of an idle card" in result.text
+    assert result.json["server"] is None
 
 
 def test_another_release_of_vllm_can_be_imported_but_not_started(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from torchkeel.adapters.remedies.changes import Change
 from torchkeel.serving.result import Server
 from torchkeel.serving.workload import Workload
 
@@ -13,6 +14,8 @@ from torchkeel.serving.workload import Workload
 @dataclass
 class _Meeting:
     server: Server | None = None  # the latest that this process has begun to start
+    offers: tuple[Change, ...] = ()  # that may let it start
+    is_the_program: bool = False  # it was started by its own command, and not by a script
     workload: Callable[[], Workload | None] = lambda: None
     unobserved: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Keeps the plan from skipping in the engine's own loops."""

@@ -15,6 +15,7 @@ from torchkeel.cli import options, search_options
 from torchkeel.cli.exit_code import ExitCode
 from torchkeel.plan.request import LOOK_AHEAD_SECONDS, Request
 from torchkeel.plan.search.question import Question
+from torchkeel.serving.workload import parse_workload
 
 if TYPE_CHECKING:
     from torchkeel.plan.result import Plan
@@ -64,6 +65,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=options.typed(options.parse_count),
         help="the whole job's optimizer steps, for its time and cost, where the plan can't tell",
+    )
+    parser.add_argument(
+        "--requests",
+        metavar="PROMPT:OUTPUT@RATE|FILE",
+        help="a server's load, in tokens and requests a second, or as a trace",
     )
     parser.add_argument(
         "--world-size",
@@ -163,6 +169,7 @@ def _question(arguments: argparse.Namespace) -> Question:
         stdout=2 if STDOUT in outputs else None,
         rank=arguments.rank,
         total_steps=arguments.total_steps,
+        workload=None if arguments.requests is None else parse_workload(arguments.requests),
     )
     return Question(
         request,
@@ -184,6 +191,8 @@ def _plan(question: Question, arguments: argparse.Namespace, interrupt: Event) -
 
     request = question.request_for(question.profiles[0], {})
     plan = answer(request, interrupt, lambda remedy: tell(progress(remedy)))
+    if arguments.requests and plan.fits and not plan.server:
+        tell("--requests had no effect, since the program started no server")
     if arguments.rank and plan.devices[0].pid and not plan.world_size:
         tell("--rank had no effect, since no launcher started the program; add --world-size")
     try:

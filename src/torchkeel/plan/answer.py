@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from torchkeel.plan.planner import Planner
 from torchkeel.plan.remedies.finder import Finder
+from torchkeel.plan.remedies.for_servers import ServerFinder
 from torchkeel.plan.remedies.shortfall import is_tight, lacks_room, with_shortfall
 from torchkeel.plan.request import LOOK_AHEAD_SECONDS, Request
 from torchkeel.plan.result import Plan, Remedy
@@ -30,12 +31,18 @@ def answer(
         plan = planner.plan(request, interrupt)
         if request.remedies:
             plan = dataclasses.replace(plan, remedies=())
+        seconds = _TRIAL_SECONDS + _TRIAL_FACTOR * (time.monotonic() - started)
+        run = functools.partial(_trial, planner, interrupt, seconds)
+        if plan.lone_server:
+            if request.remedies and lacks_room(plan):
+                trial = dataclasses.replace(request, allow_writes=(), remedies=False, workload=None)
+                found = ServerFinder(trial, plan, run, progress).find()
+                plan = dataclasses.replace(plan, remedies=found)
+            return plan
         was_refused = any(device.was_refused for device in plan.devices)
         if not (lacks_room(plan) if was_refused else request.remedies and is_tight(plan)):
             return plan if was_refused else with_shortfall(plan)
         progress(None)
-        seconds = _TRIAL_SECONDS + _TRIAL_FACTOR * (time.monotonic() - started)
-        run = functools.partial(_trial, planner, interrupt, seconds)
         trial = dataclasses.replace(request, keep_going=True, allow_writes=(), remedies=False)
         if trial.steps is None:  # a job that leaks might never end
             trial = dataclasses.replace(trial, steps=Request.steps, look_ahead=LOOK_AHEAD_SECONDS)

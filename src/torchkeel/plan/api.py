@@ -11,6 +11,7 @@ from torchkeel.launch.program import command_for
 from torchkeel.plan.answer import answer
 from torchkeel.plan.request import LOOK_AHEAD_SECONDS, Request
 from torchkeel.plan.result import Plan
+from torchkeel.serving.workload import parse_workload
 
 _Word = str | os.PathLike[str] | int | float
 
@@ -22,6 +23,7 @@ def make_plan(
     steps: int | Literal["all"] | None = None,
     look_ahead: float = LOOK_AHEAD_SECONDS,
     total_steps: int | None = None,
+    requests: str | os.PathLike[str] | None = None,
     price_per_hour: float | None = None,
     world_size: int | None = None,
     rank: int = 0,
@@ -59,6 +61,7 @@ def make_plan(
         cards=cards,
         price_per_hour=price_per_hour,
         total_steps=total_steps,
+        workload=None if requests is None else parse_workload(os.fspath(requests)),
     )
     request.check()
     return answer(request)

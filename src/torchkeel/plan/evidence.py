@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 from torchkeel.adapters.remedies.changes import Change
 from torchkeel.plan.coverage import Coverage
 from torchkeel.plan.guard.report import FileChanges
+from torchkeel.serving.result import Server
 from torchkeel.snapshots.model import Frame, ModuleName
 from torchkeel.timing.estimate import Record
 from torchkeel.virtual_gpu.state.findings import Guess, Note, Overflow, Unsupported
 
 StopReason = Literal[
-    "steps", "file", "checkpoint", "upload", "time", "out_of_memory", "signal", "exit"
+    "steps", "file", "checkpoint", "upload", "time", "out_of_memory", "served", "signal", "exit"
 ]
 
 
@@ -104,6 +105,8 @@ class Evidence:
     cudnn_call_bytes: int = 0
     nccl_groups: int = 0
     formats: frozenset[str] = frozenset()  # those that it used, of the ones that some cards lack
+    server: Server | None = None
+    outside_bytes: int = 0  # what it held from the driver at its end, past PyTorch
     withheld: list[str] = field(default_factory=list)  # calls that would have changed the hub
     versions: dict[str, str] = field(default_factory=dict)
 

@@ -10,6 +10,7 @@ from torchkeel.adapters.remedies.edits import Edit
 from torchkeel.base.errors import InputError, UnsupportedError, UsageError
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.ranks import choose_rank
+from torchkeel.serving.workload import Workload
 from torchkeel.virtual_gpu.bridge.native import MAX_DEVICES
 
 LOOK_AHEAD_SECONDS = 10.0  # what a plan takes unless it is given a number of steps
@@ -36,6 +37,7 @@ class Request:
     watches: bool = False  # for what could be changed
     edits: tuple[Edit, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()  # of the environment
+    workload: Workload | None = None  # for a server
     stdin: int | None = None  # the descriptors of the program's streams, if not ours
     stdout: int | None = None
     stderr: int | None = None

@@ -12,6 +12,7 @@ from torchkeel.plan.coverage import Coverage
 from torchkeel.plan.evidence import Setup, Stop
 from torchkeel.plan.guard.report import FileChanges
 from torchkeel.plan.job import Job, whole_seconds
+from torchkeel.serving.result import Server
 from torchkeel.snapshots.model import Frame, ModuleName, Snapshot
 from torchkeel.timing.estimate import Timing
 from torchkeel.virtual_gpu.state.findings import Guess, Note, Overflow, Unsupported
@@ -129,12 +130,18 @@ class Plan:
     shortfall: Shortfall | None = field(default=None, repr=False)
     remedies: tuple[Remedy, ...] | None = None  # the best first; None unless they were asked for
     offers: tuple[Change, ...] = field(default=(), repr=False)  # all that could be planned
+    server: Server | None = None
     all_steps: int | None = field(default=None, repr=False)  # if the plan saw the job's end
     total_steps: int | None = field(default=None, repr=False)  # if the user gave them
 
     @property
     def fits(self) -> bool:
         return self.verdict is Verdict.FITS
+
+    @property
+    def lone_server(self) -> Server | None:
+        """The server, if the verdict is about it, and not about training that goes on beside it."""
+        return None if self.steps or self.verdict is Verdict.FAILED else self.server
 
     @property
     def card_count(self) -> int:

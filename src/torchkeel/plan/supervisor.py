@@ -143,6 +143,8 @@ class _Plan:
         self._awaited = template if template and template.is_awaited else None
         self._channel = cleanup.enter_context(contextlib.closing(Channel.create()))
         self._messages = self._channel.follow()
+        if self._request.workload:  # too large for the environment
+            self._channel.post(self._request.workload)
         if template and template.guard:
             self._guard = self._new_guard(cleanup, template.guard)
             order = self._options(), split_command(self._request.command)[1]

@@ -8,7 +8,7 @@ from torchkeel.analysis.growth import Leak
 from torchkeel.analysis.origins import Kind, Phase
 from torchkeel.gpu_allocator.replay.room import Demand
 from torchkeel.hardware.profile import DeviceProfile
-from torchkeel.plan.allowances import allowances
+from torchkeel.plan.allowances import Allowance, allowances
 from torchkeel.plan.evidence import CardEvidence, Evidence
 from torchkeel.plan.job import over_all_data
 from torchkeel.snapshots.model import Frame, Recording, Snapshot
@@ -25,6 +25,12 @@ class Usage:
     def __init__(self, evidence: Evidence, card: CardEvidence, profile: DeviceProfile) -> None:
         self.evidence, self.card, self.profile = evidence, card, profile
         self.allowances = allowances(profile, evidence.cudnn_call_bytes, evidence.nccl_groups)
+        if server := evidence.server:  # it has been charged for its libraries and collectives
+            context, held = self.allowances[0].low, evidence.outside_bytes
+            self.allowances = [
+                Allowance("context", context, context, context),
+                Allowance("server", max(held - server.doubt_bytes, 0), held, held),
+            ]
         self.snapshot: Snapshot | None = None
         if card.snapshot:
             self.snapshot, card.snapshot = from_dict(card.snapshot), None
@@ -59,6 +65,9 @@ class Usage:
 
     @property
     def needed_bytes(self) -> int:
+        server = None if self.evidence.steps else self.evidence.server
+        if server and server.needed_bytes:
+            return server.needed_bytes
         return self.card.peak_reserved + sum(each.typical for each in self.allowances)
 
     @property

@@ -8,6 +8,7 @@ from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan import gaps
 from torchkeel.plan.evidence import CardEvidence, Evidence, Outcome
 from torchkeel.plan.result import Plan, PlannedDevice, Reason, Verdict
+from torchkeel.plan.serving import from_server
 from torchkeel.plan.suggestions import stand_ins
 from torchkeel.plan.usage import Usage
 from torchkeel.report.wording import count, place
@@ -16,10 +17,12 @@ from torchkeel.snapshots.model import Frame
 
 # With any of these, the peak may have been yet to come.
 _UNFINISHED = {
-    *("failed", "refused", "unsupported", "lost", "gpu_unused"),
+    *("failed", "refused", "server_refused", "unsupported", "lost", "gpu_unused"),
     *("too_early", "one_step", "optimizer_never_stepped", "never_ran"),
 }
-_EXPLAIN_A_FAILURE = {"out_of_memory", "guessed_size", "overestimate", "unsupported"}
+_EXPLAIN_A_FAILURE = {
+    *("out_of_memory", "server_refused", "guessed_size", "overestimate", "unsupported"),
+}
 
 
 @collector_paused()
@@ -42,6 +45,8 @@ def judge(
     shown = usages or [Usage(Evidence(0, "", None), CardEvidence(), profile)]
     first = shown[0].evidence
     ranked = next((each for each in (first, *evidence) if each.world_size), None)
+    server = next((each.server for each in evidence if each.server), None)
+    is_whole = is_finished and not was_refused and not server  # which takes what a card has
     return Plan(
         verdict=_strongest(reasons),
         reasons=tuple(reasons),
@@ -56,7 +61,7 @@ def judge(
         exit_status=outcome.exit_status,
         devices=tuple(_device(each, by_usage.get(each, []), is_finished) for each in shown),
         # A program that met an out-of-memory error would have gone on to ask for more.
-        cards_that_would_do=_cards_with_room(usages) if is_finished and not was_refused else None,
+        cards_that_would_do=_cards_with_room(usages) if is_whole else None,
         recovered_batch_shape=None if died_of_it else first.batch_after_overflow,
         host_memory_bytes=max(map(_host_bytes, evidence), default=0),
         versions={k: v for each in (*evidence, first) for k, v in each.versions.items()},
@@ -67,6 +72,7 @@ def judge(
         withheld=tuple(sorted({name for each in evidence for name in each.withheld})),
         files=outcome.files,
         offers=tuple(first.offers),
+        server=server,
         all_steps=_all_steps(outcome),
         total_steps=total_steps,
     )
@@ -90,7 +96,9 @@ def _all_reasons(
         if failure:
             reasons = [reason for reason in reasons if reason.code != "one_step"]
             reasons.append(gaps.after_failure(outcome))
-        elif _EXPLAIN_A_FAILURE.isdisjoint(reason.code for reason in reasons):
+        elif outcome.stop.reason != "served" and _EXPLAIN_A_FAILURE.isdisjoint(
+            reason.code for reason in reasons
+        ):
             reasons += gaps.from_the_ending(outcome)
     reasons.sort(key=lambda reason: -list(Verdict).index(reason.verdict))
     return list(dict.fromkeys(reasons))
@@ -131,7 +139,7 @@ def _device(usage: Usage, reasons: list[Reason], is_finished: bool) -> PlannedDe
         needed_bytes=usage.needed_bytes,
         headroom_bytes=usage.headroom_bytes if is_finished else None,
         growth_bytes_per_step=usage.growth_per_step if evidence.steps else 0,
-        timing=usage.timing() if is_finished or has_only_gaps else None,
+        timing=usage.timing() if (is_finished or has_only_gaps) and not evidence.server else None,
         out_of_memory=tuple(card.overflows),
         history_is_cut=evidence.history_is_cut,
         snapshot=usage.snapshot,
@@ -189,6 +197,10 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
     if usage.card.overflows and (has_dropped or not usage.has_recovered(ended_well=ended_well)):
         yield _overflow(usage)
         return
+    if evidence.server:
+        yield from from_server(evidence.server)
+        if not evidence.has_optimizer:
+            return
     for line in evidence.idle_optimizers:
         yield _doubt(
             "optimizer_never_stepped",

@@ -43,8 +43,15 @@ class Server:
     kv_cache_bytes: int | None = None
     kv_cache_tokens: int | None = None
     max_concurrency: float | None = None  # the requests of `max_length` that the cache holds
+    request_bytes: int | None = None  # in the cache, for one request of `max_length`
     refusal: str | None = None  # the engine's own words, if it lacked memory
     longest_length: int | None = None  # with which it would have started
     spare_bytes: int | None = None  # beyond what it needs to start; negative if it lacks them
     doubt_bytes: int = 0  # how far off the allowances may be
     load: Load | None = None
+
+    @property
+    def needed_bytes(self) -> int | None:
+        """With a cache for just one request. It takes more if it may."""
+        parts = self.weights_bytes, self.activation_bytes, self.graph_bytes, self.request_bytes
+        return self.request_bytes and sum(filter(None, parts)) + self.allowance_bytes

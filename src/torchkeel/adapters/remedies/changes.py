@@ -11,6 +11,7 @@ class Code(str, Enum):
     """From the least harmful to the most."""
 
     EXPANDABLE_SEGMENTS = "expandable_segments"
+    MEMORY_SHARE = "memory_share"
     NO_GRAD = "no_grad"
     ATTENTION = "attention"
     FUSED_OPTIMIZER = "fused_optimizer"
@@ -22,6 +23,7 @@ class Code(str, Enum):
     AUTOCAST = "autocast"
     HALF_WEIGHTS = "half_weights"
     OPTIMIZER_8BIT = "optimizer_8bit"
+    CACHE_8BIT = "cache_8bit"
     QUANTIZE = "quantize"
     SHORTER_INPUT = "shorter_input"
     SHARD = "shard"
@@ -75,6 +77,8 @@ USUALLY_LEAVES: dict[Code, Mapping[Part, float]] = {
     Code.QUANTIZE: {Part.PARAMETERS: 0.3},
     Code.SHORTER_INPUT: dict.fromkeys(PER_SAMPLE, 0.5),
     Code.SHARD: dict.fromkeys(STATE, 0.25),
+    Code.MEMORY_SHARE: {},  # these two are for servers, whose changes are all planned
+    Code.CACHE_8BIT: {},
 }
 
 

@@ -2,6 +2,7 @@
 
 `startup` follows the engine as it sizes its cache, `kernels` and `weights` stand in for what needs
 a real card or a checkpoint, and `scheduling` runs its scheduler on the times of `step_times`.
+`options` and `remedies` change its options: for the plan, and so that it may start.
 """
 
 import functools
@@ -91,6 +92,7 @@ def _serve(check: Any, arguments: Any) -> NoReturn:
     from vllm.usage.usage_lib import UsageContext
 
     check(arguments)
+    meeting.is_the_program = True
     arguments.model = getattr(arguments, "model_tag", None) or arguments.model
     options = AsyncEngineArgs.from_cli_args(arguments)
     options.disable_log_stats = True

@@ -57,7 +57,7 @@ def capture_fewer_graphs(config: Any) -> float:
     split = ("prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes")
     compilation, every = config.compilation_config, "cudagraph_capture_sizes"
     names = split if hasattr(compilation, split[0]) else (every,)
-    before, after = 0, []
+    before, after = 0, list[int]()
     for name in () if config.speculative_config else names:  # whose sizes depend on each other
         if sizes := getattr(compilation, name):
             kept = sorted(sizes[:: -max(len(sizes) // _CAPTURED_SIZES, 1)][:_CAPTURED_SIZES])

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from torchkeel.adapters.servers import meeting
-from torchkeel.adapters.vllm import options
+from torchkeel.adapters.vllm import options, remedies
 from torchkeel.adapters.vllm.allowances import GRAPH_BYTES_PER_KERNEL, allowances_for
 from torchkeel.adapters.vllm.scheduling import plan_load
 from torchkeel.base import patching
@@ -85,12 +85,14 @@ class _Start:
         with meeting.unobserved():
             try:
                 original(core, config, *args, **kw)
+                self._read_cache(core)
             except (ValueError, RuntimeError) as error:
                 self._note_refusal(str(error))
                 raise
             finally:
                 self._graphs_per_capture = 0
-            self._read_cache(core)
+                offers = remedies.offers(config, server, is_a_command=meeting.is_the_program)
+                meeting.offers = tuple(offers)
             if workload := meeting.workload():
                 server.load = plan_load(self._gpu, core, workload, is_old=self._is_old)
 
@@ -136,11 +138,13 @@ class _Start:
             return
         server = self._server
         server.refusal = message.partition(" See http")[0].strip()
+        if "No available memory" in message:
+            server.kv_cache_bytes = 0
         if found := re.search(r"maximum model length is (\d+)", message):
             server.longest_length = int(found[1])
         if found := re.search(r"([\d.]+) GiB KV cache is needed.*?\(([\d.]+) GiB\)", message):
             needed, server.kv_cache_bytes = (int(float(each) * 2**30) for each in found.groups())
-            server.spare_bytes = server.kv_cache_bytes - needed
+            server.request_bytes, server.spare_bytes = needed, server.kv_cache_bytes - needed
 
     def _read_cache(self, core: Any) -> None:
         server, config, cache = self._server, core.vllm_config, core.scheduler.kv_cache_config
@@ -159,7 +163,8 @@ class _Start:
             tokens = config.cache_config.kv_cache_size_tokens
             concurrency = config.cache_config.kv_cache_max_concurrency
         server.kv_cache_bytes, server.kv_cache_tokens = size, tokens
-        server.max_concurrency, server.spare_bytes = concurrency, int(size - size / concurrency)
+        server.max_concurrency, server.request_bytes = concurrency, int(size / concurrency)
+        server.spare_bytes = size - server.request_bytes
         worker = core.model_executor.driver_worker.worker
         if growing := getattr(worker.model_runner, "extensible_kv_cache", None):
             reserves = growing.reserved_headroom_bytes, growing.torch_reserve_growth_bytes

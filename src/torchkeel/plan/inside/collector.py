@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from torchkeel.adapters import hub_uploads
+from torchkeel.adapters.servers import meeting
 from torchkeel.adapters.versions import imported_versions
 from torchkeel.base.errors import is_refused_by_card
 from torchkeel.base.ranks import own_rank
@@ -19,6 +20,7 @@ from torchkeel.plan.inside.steps import Steps
 from torchkeel.plan.ranks import planned_rank
 from torchkeel.snapshots.model import ModuleName
 from torchkeel.virtual_gpu import Overflow, VirtualGpu
+from torchkeel.virtual_gpu.state import outside
 
 if TYPE_CHECKING:
     from torchkeel.virtual_gpu.distributed.groups import Groups
@@ -130,6 +132,10 @@ class Collector:
         evidence.cudnn_call_bytes = gpu.cudnn_call_bytes
         evidence.formats = frozenset(gpu.findings.formats)
         evidence.nccl_groups = self.groups.most_communicators if self.groups else 0
+        evidence.server = meeting.server
+        if meeting.server and evidence.world_size == 1:  # an engine always makes a process group
+            evidence.rank = evidence.world_size = None
+        evidence.outside_bytes = max(outside.held.values(), default=0)
         evidence.withheld = list(hub_uploads.withheld)
         evidence.versions = imported_versions()
         return evidence

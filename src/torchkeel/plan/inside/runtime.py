@@ -19,6 +19,7 @@ from torchkeel import adapters, virtual_gpu
 from torchkeel.adapters import remedies
 from torchkeel.adapters.remedies import edits
 from torchkeel.adapters.remedies.changes import Change
+from torchkeel.adapters.servers import meeting
 from torchkeel.base.errors import TorchkeelError
 from torchkeel.base.import_hook import when_imported
 from torchkeel.base.text import tell
@@ -31,6 +32,7 @@ from torchkeel.plan.inside import guarded, launchers, template
 from torchkeel.plan.inside.checkpoints import Checkpoints, watch_exports
 from torchkeel.plan.inside.collector import Collector
 from torchkeel.plan.ranks import planned_rank
+from torchkeel.serving.workload import Workload
 from torchkeel.virtual_gpu.state.stacks import current_lines, line_of_thread
 
 if TYPE_CHECKING:
@@ -87,6 +89,8 @@ class _Plan(Runtime):
         when_imported("torch", self._look_ahead)
         gpu.on_overflow(self._after_overflow)
         self._prepare_remedies(self.job.options)
+        meeting.workload = lambda: next(iter(next(self._channel.follow(Workload))), None)
+        meeting.end_plan = lambda: self._stop("served")
         self.watch_exits()
         self._listen()
         self._template = template.offer(gpu, self.job, self._begin_again)
@@ -130,6 +134,7 @@ class _Plan(Runtime):
             steps, seconds = self._collector.steps, self._look_ahead_seconds
             self._course = Course(self._gpu, steps, self._steps, seconds, self._stop)
             self._course.install()
+            meeting.unobserved = self._course.paused
 
     def _after_save(self) -> None:
         if self._course:
@@ -194,5 +199,5 @@ class _Plan(Runtime):
         evidence = self._collector.everything(failed=failed)
         if self._course:
             evidence.coverage = self._course.result(is_cut_off=self._is_cut_off)
-        evidence.offers = self._offers()
+        evidence.offers = self._offers() or list(meeting.offers)
         self._post(evidence)

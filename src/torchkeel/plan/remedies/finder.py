@@ -85,6 +85,7 @@ class Finder:
         tried = self._run(_edited(self._request, edits))
         plan = with_shortfall(tried.plan)
         device, failure = plan.devices[0], _failure(tried)
+        needed = plan.lone_server.needed_bytes if plan.lone_server else device.needed_bytes
         remedy = self._tried[changes] = Remedy(
             changes=tuple(change.code for change in changes),
             summaries=tuple(change.summary for change in changes),
@@ -94,7 +95,7 @@ class Finder:
             has_room=not (failure or lacks_room(plan)),
             doubt=plan.reasons[0].text if plan.verdict is Verdict.CANNOT_TELL else None,
             failure=failure,
-            needed_bytes=None if failure else device.needed_bytes,
+            needed_bytes=None if failure else needed,
             step_seconds=device.step_seconds,
             cards_that_would_do=plan.cards_that_would_do,
         )
@@ -110,7 +111,8 @@ class Finder:
     def _general_offers(self) -> Iterator[Change]:
         """Those that need no knowledge of the program."""
         shortfall, ranks = self._whole.shortfall, self._whole.world_size
-        assert shortfall
+        if shortfall is None:
+            return
         if settings := shortfall.expandable_settings:
             edits = (Variable(VARIABLES[0], settings),)
             yield Change(Code.EXPANDABLE_SEGMENTS, "expandable segments", Effect.NONE, edits)
@@ -153,6 +155,8 @@ def _edited(request: Request, edits: list[Edit]) -> Request:
 def _failure(tried: Tried) -> str | None:
     """Why the changed program didn't run to its end."""
     plan = tried.plan
+    if plan.lone_server and lacks_room(plan):
+        return None
     if plan.exit_status or plan.verdict is Verdict.FAILED:
         errors = [
             line for line in tried.output.splitlines() if re.match(r"\S*(Error|error:)", line)

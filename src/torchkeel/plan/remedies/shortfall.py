@@ -15,7 +15,7 @@ from torchkeel.gpu_allocator.replay.room import Demand
 from torchkeel.plan.result import Plan, PlannedDevice, Shortfall
 from torchkeel.snapshots.model import LOSS, ModuleName
 
-_LACKS_ROOM = {"out_of_memory", "guessed_size", "overestimate", "margin"}
+_LACKS_ROOM = {"out_of_memory", "guessed_size", "overestimate", "margin", "server_refused"}
 _EXPANDABLE = "expandable_segments:True"
 _THIN_HEADROOM = 0.05  # of the card
 _LEAST_SAVING = 0.04  # of the peak, for a change to matter
@@ -54,7 +54,7 @@ def is_tight(plan: Plan) -> bool:
 def with_shortfall(plan: Plan) -> Plan:
     """For a plan in which no out-of-memory error was raised."""
     device, analysis = plan.devices[0], plan.devices[0].analysis
-    if not (is_tight(plan) and analysis and device.snapshot):
+    if plan.lone_server or not (is_tight(plan) and analysis and device.snapshot):
         return plan
     total, uncounted = plan.card.total_memory, device.needed_bytes - device.peak_reserved_bytes
     room = total - max(sum(each.high for each in device.allowances), int(_THIN_HEADROOM * total))

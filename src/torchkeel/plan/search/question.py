@@ -73,6 +73,7 @@ class Question:
             "--steps": None if request.look_ahead else request.steps or "all",
             "--look-ahead": request.look_ahead != LOOK_AHEAD_SECONDS and int(request.look_ahead),
             "--total-steps": request.total_steps,
+            "--requests": request.workload and request.workload.text,
             "--world-size": request.world_size,
             "--rank": request.rank,
             "--cards": request.cards > 1 and request.cards,

@@ -21,6 +21,8 @@ def efforts(search: Search) -> list[Effort]:
     A job of so many epochs is the same work in every row. One of so many steps does more with a
     larger batch or more ranks, so it is scaled to the first row's.
     """
+    if any(row.plan.lone_server for row in search.rows):
+        return _of_servers(search)
     timed = [(row, row.plan.timing) for row in search.rows if row.plan.fits and row.plan.timing]
     if not timed:
         return []
@@ -33,6 +35,19 @@ def efforts(search: Search) -> list[Effort]:
         repeats = 1 if timing.step_seconds is None else STEPS
         seconds = share * (job.seconds if job and have_jobs(search) else repeats * timing.seconds)
         found.append(Effort(row, seconds, row.plan.cost_of(seconds), abs(share - 1) > 0.01))
+    return found
+
+
+def _of_servers(search: Search) -> list[Effort]:
+    """For those that keep up: a request's time, and the cost of a million tokens."""
+    found = []
+    for row in search.rows:
+        load = row.plan.server.load if row.plan.fits and row.plan.server else None
+        if load and not load.is_overloaded:
+            gap = load.between_tokens_seconds.mean if load.between_tokens_seconds else 0
+            gaps = load.output_tokens_per_second / load.served_per_second - 1
+            seconds = load.first_token_seconds.mean + gaps * gap
+            found.append(Effort(row, seconds, row.plan.cost_of(load.seconds_per_million), False))
     return found
 
 

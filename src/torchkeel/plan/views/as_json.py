@@ -1,5 +1,6 @@
 """A plan as JSON. Its keys are a promise: see docs/plan-json.md."""
 
+import dataclasses
 from typing import Any
 
 from torchkeel.base.files import SCHEMA_VERSION
@@ -8,6 +9,7 @@ from torchkeel.plan.result import Plan, PlannedDevice, Remedy, Shortfall
 from torchkeel.plan.search import ranking
 from torchkeel.plan.search.result import Row, Search
 from torchkeel.report.as_json import moment_json
+from torchkeel.serving.result import Server
 from torchkeel.snapshots.model import Frame
 from torchkeel.timing.estimate import Generation, Timing
 
@@ -38,6 +40,7 @@ def plan_json(plan: Plan) -> Json:
         "recovered_batch_shape": plan.recovered_batch_shape,
         "price_per_hour": plan.price_per_hour,
         "cost": plan.cost_of(plan.timing.seconds) if plan.timing else None,
+        "server": plan.server and _server(plan, plan.server),
         "job": plan.job and plan.job._asdict(),
         "host_memory_bytes": plan.host_memory_bytes,
         "versions": plan.versions,
@@ -158,6 +161,18 @@ def _device(device: PlannedDevice) -> Json:
             for overflow in device.out_of_memory
         ],
     }
+
+
+def _server(plan: Plan, server: Server) -> Json:
+    fields = dataclasses.asdict(server)
+    if load := server.load:
+        gaps = load.between_tokens_seconds
+        fields["load"] |= {
+            "first_token_seconds": load.first_token_seconds._asdict(),
+            "between_tokens_seconds": gaps and gaps._asdict(),
+            "cost_per_million_tokens": plan.cost_of(load.seconds_per_million),
+        }
+    return fields
 
 
 def _coverage(coverage: Coverage) -> Json:

@@ -47,6 +47,7 @@ def rows(plan: Plan, device: PlannedDevice) -> Iterator[tuple[str, str, str]]:
         "context": f"{platform.runtime} context",
         "cudnn": f"{platform.convolutions} workspaces",
         "nccl": f"{platform.collectives} buffers",
+        "server": "The server, outside PyTorch",
     }
     for each in device.allowances:
         spread = f"an allowance: from {size(each.low)} to {size(each.high)}"

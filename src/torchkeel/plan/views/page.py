@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchkeel.plan.result import Plan, Verdict
 from torchkeel.plan.search.result import Search
-from torchkeel.plan.views import budget, curve, timing, wording
+from torchkeel.plan.views import budget, curve, server, timing, wording
 from torchkeel.plan.views import search as search_wording
 from torchkeel.report.html import Opening, Section, section_of, write_sections
 from torchkeel.report.markup import Element, element
@@ -55,15 +55,13 @@ def _verdict(verdict: Verdict, headline: str, reasons: Iterable[str]) -> Element
 
 
 def _details(plan: Plan) -> Iterator[Element]:
-    for device in budget.used_devices(plan):
-        rows = (
-            [element("td", label), element("td.number", size), element("td.quiet", remark)]
-            for label, size, remark in budget.rows(plan, device)
-        )
+    for name, rows in server.tables(plan, plan.server) if plan.server else ():
+        yield _card(name, _figures(rows))
+    for device in () if plan.lone_server else budget.used_devices(plan):
         host = budget.host_memory(plan)
         after = _paragraphs([f"Host RAM: {host}"] if host else [])
-        yield _card(budget.title(plan, device), _table(rows), *after)
-    yield from _time(plan)
+        yield _card(budget.title(plan, device), _figures(budget.rows(plan, device)), *after)
+    yield from () if plan.lone_server else _time(plan)
     remarks = {"Guesses that the program saw": wording.guesses(plan), "Notes": wording.notes(plan)}
     for title, texts in remarks.items():
         if paragraphs := _paragraphs(texts):
@@ -114,6 +112,13 @@ def _comparison(search: Search) -> Iterator[Element]:
 
 def _card(title: str, *body: Element, is_wide: bool = False) -> Element:
     return element("section.card.wide" if is_wide else "section.card", element("h2", title), *body)
+
+
+def _figures(rows: Iterable[tuple[str, str, str]]) -> Element:
+    return _table(
+        [element("td", label), element("td.number", figure), element("td.quiet", remark)]
+        for label, figure, remark in rows
+    )
 
 
 def _table(rows: Iterable[Sequence[Element]]) -> Element:

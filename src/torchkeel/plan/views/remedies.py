@@ -67,7 +67,8 @@ def shortfall(plan: Plan) -> Iterator[str]:
 def progress(remedy: Remedy | None) -> str:
     if remedy is None:
         return "running the program again, with no limit on memory, to learn all that it needs"
-    need = "the program fails" if remedy.failure else f"needs {size(remedy.needed_bytes or 0)}"
+    need = f"needs {size(remedy.needed_bytes)}" if remedy.needed_bytes else "doesn't fit"
+    need = "the program fails" if remedy.failure else need
     return f"with {listing(remedy.summaries)}: {need}"
 
 
@@ -102,6 +103,9 @@ def conclusion(plan: Plan) -> Iterator[str]:
         elif remedy.doubt and remedy.has_room and number == 1:
             yield f"With {number} it had room, but a doubt remains. {remedy.doubt}"
     if any(remedy.has_room for remedy in remedies):
+        return
+    if plan.lone_server and remedies:
+        yield "Nothing that was planned starts. Try a larger card, or a 4-bit model."
         return
     if not found:
         yield "No change was planned: " + ("it fits." if plan.fits else "memory isn't the doubt.")

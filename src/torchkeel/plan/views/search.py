@@ -7,7 +7,7 @@ from torchkeel.base.sizes import format_size as size
 from torchkeel.plan.result import Plan, Verdict
 from torchkeel.plan.search import ranking
 from torchkeel.plan.search.result import Fit, Row, Search
-from torchkeel.plan.views import timing, wording
+from torchkeel.plan.views import server, timing, wording
 from torchkeel.report.wording import count
 
 _VERDICTS = {
@@ -49,6 +49,8 @@ def _cells(search: Search, row: Row, effort: ranking.Effort | None) -> list[tupl
     if search.largest:
         largest = "none" if row.largest is None else f"{row.largest}{'+' * (not row.is_settled)}"
         cells.append((f"Largest {search.largest.name}", largest))
+    if any(each.plan.lone_server for each in search.rows):
+        return [*cells, ("Verdict", verdict(plan)), *server.search_cells(plan)]
     return [
         *cells,
         ("Verdict", verdict(plan)),
@@ -73,6 +75,11 @@ def _comparison(search: Search) -> Iterator[str]:
     efforts = ranking.efforts(search)
     fastest, cheapest = ranking.fastest(efforts), ranking.cheapest(efforts)
     if not fastest or len(search.rows) == 1:
+        return
+    if fastest.row.plan.lone_server:
+        yield f"Of the rows that keep up, {label(fastest.row)} answers fastest."
+        if cheapest:
+            yield f"The cheapest of them is {label(cheapest.row)}."
         return
     if efforts[1:]:
         of_timed = " of those with a time" * (len(efforts) < sum(r.plan.fits for r in search.rows))
@@ -103,7 +110,7 @@ def needs(plan: Plan) -> str:
     if plan.cards_that_would_do is not None:
         return size(plan.devices[0].needed_bytes)
     ran_out = plan.verdict is Verdict.DOES_NOT_FIT and plan.reasons[0].code != "refused"
-    return f"over {size(plan.card.total_memory)}" if ran_out else ""
+    return f"over {size(plan.card.total_memory)}" if ran_out and not plan.server else ""
 
 
 def label(row: Row) -> str:
@@ -158,6 +165,8 @@ def _about(search: Search, row: Row) -> Iterator[str]:
         yield from timing.caveats(plan)
     if wording.has_caveats(plan):
         yield wording.headline(plan)
+    if plan.server and plan.server.longest_length:
+        yield f"It would start with a length of up to about {plan.server.longest_length:,}."
     if plan.verdict in (Verdict.CANNOT_TELL, Verdict.FAILED):
         yield plan.reasons[0].text
     if plan.verdict is Verdict.FAILED and row.output.strip():

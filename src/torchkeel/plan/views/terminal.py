@@ -10,9 +10,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from torchkeel.base.text import printable
-from torchkeel.plan.result import Plan, PlannedDevice, Verdict
+from torchkeel.plan.result import Plan, Verdict
 from torchkeel.plan.search.result import Search
-from torchkeel.plan.views import budget, remedies, timing, wording
+from torchkeel.plan.views import budget, remedies, server, timing, wording
 from torchkeel.plan.views import search as search_wording
 from torchkeel.report import terminal
 from torchkeel.report.console import plain
@@ -74,7 +74,9 @@ def _search_parts(search: Search) -> list[RenderableType]:
 
 def _parts(plan: Plan, bar: str) -> list[RenderableType]:
     parts: list[RenderableType] = [""]
-    if analysis := plan.devices[0].analysis:
+    if (analysis := plan.devices[0].analysis) and (
+        plan.devices[0].was_refused or not plan.lone_server
+    ):
         has_failed = plan.devices[0].was_refused and not plan.fits and analysis.out_of_memory
         moment = analysis.out_of_memory[-1].moment if has_failed else analysis.peak
         which = (
@@ -87,11 +89,14 @@ def _parts(plan: Plan, bar: str) -> list[RenderableType]:
         parts += [title, *terminal.moment_tables(moment, bar)] if moment.allocated_bytes else []
     parts += _section("Guesses that the program saw", wording.guesses(plan))
     parts += _section("Notes", wording.notes(plan))
-    for device in budget.used_devices(plan):
-        parts += [_title(budget.title(plan, device)), _budget(plan, device), ""]
-    if host_memory := budget.host_memory(plan):
-        parts += [Text.assemble(("Host RAM: ", "bold"), host_memory), ""]
-    parts += _time(plan)
+    for name, rows in server.tables(plan, plan.server) if plan.server else ():
+        parts += [_title(name), _figures(rows), ""]
+    if not plan.lone_server:
+        for device in budget.used_devices(plan):
+            parts += [_title(budget.title(plan, device)), _figures(budget.rows(plan, device)), ""]
+        if host_memory := budget.host_memory(plan):
+            parts += [Text.assemble(("Host RAM: ", "bold"), host_memory), ""]
+        parts += _time(plan)
     parts.append(Text(printable(wording.headline(plan)), _STYLES.get(plan.verdict, "bold red")))
     return [*parts, *map(_paragraph, wording.explanation(plan))]
 
@@ -121,9 +126,9 @@ def _paragraph(text: str) -> Padding:
     return Padding(Text(printable(text)), (0, 0, 0, 1))
 
 
-def _budget(plan: Plan, device: PlannedDevice) -> Table:
+def _figures(rows: Iterable[tuple[str, str, str]]) -> Table:
     columns = Column(), Column(justify="right"), Column(style="dim")
     table = Table(*columns, box=None, show_header=False)
-    for cells in budget.rows(plan, device):
+    for cells in rows:
         table.add_row(*map(plain, cells))
     return table

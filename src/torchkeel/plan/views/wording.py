@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from torchkeel.base.sizes import format_size as size
 from torchkeel.hardware.profile import DeviceProfile
 from torchkeel.plan.result import Plan, Verdict
-from torchkeel.plan.views import coverage, remedies
+from torchkeel.plan.views import coverage, remedies, server
 from torchkeel.report import wording
 from torchkeel.report.wording import count, listing
 from torchkeel.snapshots.model import Frame
@@ -29,6 +29,8 @@ def rank_name(plan: Plan) -> str:
 
 
 def headline(plan: Plan) -> str:
+    if plan.lone_server:
+        return server.headline(plan, plan.lone_server)
     device, cards = plan.devices[0], len({each.device for each in plan.devices})
     as_rank = f" as {rank_name(plan)}" if plan.world_size else ""
     if plan.verdict is Verdict.FAILED:
@@ -59,6 +61,9 @@ def has_caveats(plan: Plan) -> bool:
 
 def explanation(plan: Plan) -> Iterator[str]:
     """What follows the headline."""
+    if plan.lone_server:
+        yield from server.explanation(plan, plan.lone_server)
+        return
     yield from (reason.text for reason in plan.reasons)
     codes, device = {reason.code for reason in plan.reasons}, plan.devices[0]
     if "out_of_memory" in codes:
@@ -90,6 +95,8 @@ def explanation(plan: Plan) -> Iterator[str]:
 
 def guesses(plan: Plan) -> Iterator[str]:
     """Every layer has its line, and so has every logged metric. So those share a row."""
+    if plan.stop.reason == "served":  # only the engine's own warm-up saw them
+        return
     weights: dict[str, list[Frame]] = {}
     metrics = [guess for guess in plan.guesses if _is_metric(guess)]
     for guess in plan.guesses:

@@ -92,6 +92,10 @@ class Course:
     def note_step(self) -> None:
         self._note_training(is_a_step=True)
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """This thread's loops run whole meanwhile."""
+        return self._tracer().paused()
+
     def note_checkpoint(self) -> None:
         self._run.coverage.has_saved_a_checkpoint |= self._run.steps.count > 0
 
