@@ -59,14 +59,18 @@ def test_a_compiled_server_on_two_cards_under_load(tmp_path):
     assert load["first_token_seconds"]["median"] > load["between_tokens_seconds"]["median"] > 0
 
 
-def test_a_server_that_refuses_says_what_length_would_start(tmp_path):
-    options = ["--enforce-eager", "--gpu-memory-utilization", "0.2", "--kv-cache-dtype", "fp8"]
-    result, _ = plan(tmp_path, *SERVE, *options, device="h100", max_position_embeddings=1 << 22)
+def test_a_server_that_refuses_says_what_would_start(tmp_path):
+    """One request needs 16 GiB of cache, and the server may have 15.8 GiB in all."""
+    options = ["--enforce-eager", "--gpu-memory-utilization", "0.2", "--max-num-seqs", "16"]
+    result, _ = plan(tmp_path, "--remedies", *SERVE, *options, max_position_embeddings=1 << 21)
     server = result["server"]
     assert [reason["code"] for reason in result["reasons"]] == ["server_refused"]
-    assert server["longest_length"] == pytest.approx(
-        2 * server["kv_cache_bytes"] / TOKEN_BYTES, 0.01
-    )
+    assert server["longest_length"] == pytest.approx(server["kv_cache_bytes"] / TOKEN_BYTES, 0.01)
+    assert {each["changes"][0]: each["verdict"] for each in result["remedies"]} == {
+        **dict.fromkeys(("memory_share", "cache_8bit", "shorter_input", "shard"), "fits"),
+        "quantize": "does_not_fit",
+    }
+    assert result["remedies"][0]["how"] == ["Add to the command: --gpu-memory-utilization 0.95"]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,11 @@ def test_a_trace_is_sorted_and_starts_at_zero(tmp_path):
 
 
 def test_burstgpt_is_read_without_its_failed_requests(tmp_path):
-    rows = ["5,ChatGPT,472,18,490,Conversation log", "6,GPT-4,9,0,9,API log", "45,GPT-4,8.0,2,10,"]
+    rows = [
+        "5,ChatGPT,472,18,490,Conversation log",
+        "6,GPT-4,9,0,9,API log",
+        "4.5E+01,GPT-4,8.0,2,10,",
+    ]
     workload = read(tmp_path, "\n".join([BURST, *rows, ",,,,,"]))
     assert workload.requests == (Arrival(0, 472, 18), Arrival(40, 8, 2))
 
@@ -76,6 +80,7 @@ def test_a_rate_changes_a_traces_pace_and_keeps_its_bursts(tmp_path):
         (line(0) + '{"timestamp": 1', "line 2: write one JSON object a line"),
         ("[" * 100_000, "line 1: write one JSON object a line"),
         ('{"prompt": "Hello"}', "needs timestamp, input_length and output_length"),
+        ("# my trace\n" + line(0), "line 1: a request needs timestamp"),
         (line("noon"), "'noon' is not a number of seconds"),
         (line(float("inf")), "not a number of seconds"),
         (line(0, prompt=-1), "-1 is not a number of tokens"),

@@ -129,7 +129,7 @@ def _arrivals(path: str, text: str) -> Iterator[Arrival]:
     for number, line in itertools.islice(numbered, 10 * MAX_REQUESTS):
         try:
             if not (is_json or header):
-                header = next(csv.reader([line]))
+                _columns(header := next(csv.reader([line])))
                 continue
             if is_json:
                 row = json.loads(line)
@@ -146,18 +146,23 @@ def _arrivals(path: str, text: str) -> Iterator[Arrival]:
             yield arrival
 
 
+def _columns(names: Iterable[str]) -> list[str]:
+    """Those of the time, the prompt and the output, as this file spells them."""
+    spellings = {name.strip().lower(): name for name in names}
+    for columns in _COLUMNS:
+        if spellings.keys() >= set(columns):
+            return [spellings[name] for name in columns]
+    raise ValueError(
+        "a request needs timestamp, input_length and output_length; or, between commas, "
+        "BurstGPT's columns Timestamp, Request tokens and Response tokens"
+    )
+
+
 def _arrival(row: Mapping[str, Any]) -> Arrival:
-    fields = {name.strip().lower(): value for name, value in row.items()}
-    names = next((names for names in _COLUMNS if fields.keys() >= set(names)), None)
-    if names is None:
-        raise ValueError(
-            "a request needs timestamp, input_length and output_length; or, between commas, "
-            "BurstGPT's columns Timestamp, Request tokens and Response tokens"
-        )
-    time, prompt, output = (fields[name] for name in names)
-    if not re.fullmatch(r"\s*-?\d{1,18}(\.\d*)?(e-\d+)?\s*", str(time)):
+    time, prompt, output = (row[name] for name in _columns(row))
+    if not re.fullmatch(r"\s*-?\d{1,18}(\.\d*)?([eE][-+]?\d\d?)?\s*", str(time)):
         raise ValueError(f"the timestamp {time!r:.40} is not a number of seconds")
-    chunks = fields.get("hash_ids") or []
+    chunks = row.get("hash_ids") or []
     if not (isinstance(chunks, list) and all(isinstance(each, int) for each in chunks)):
         raise ValueError("hash_ids must be a list of whole numbers")
     return Arrival(float(time), _tokens(prompt), _tokens(output), tuple(chunks))
