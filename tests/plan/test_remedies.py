@@ -71,7 +71,7 @@ def test_a_job_that_dies_is_told_all_that_it_needs(tmp_path):
     context = device["allowances"][0]["typical_bytes"]
     assert device["needed_bytes"] == 2 * 16 * GIB + context
     assert device["headroom_bytes"] == result.json["card"]["total_memory"] - device["needed_bytes"]
-    assert result.json["cards_that_would_do"][0] == "a100-40gb"
+    assert result.json["cards_that_would_do"][:2] == ["a100-pcie-40gb", "a100-40gb"]
     assert result.json["shortfall"]["asked_by"]["class_name"] == "Upsample"
     [holder] = device["at_failure"]["holders"]
     assert (holder["site"]["line"], holder["bytes"]) == (line_of(tmp_path, "large ="), GIB // 4)

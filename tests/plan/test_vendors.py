@@ -40,7 +40,7 @@ def test_one_command_compares_the_vendors_over_a_whole_run(tmp_path):
     nvidia, amd, intel = (row["plan"]["devices"][0] for row in rows)
     scores, kept = 4 * 8 * 2048 * 2048 * 4, 100_000 * 4096
     assert kept < nvidia["peak_allocated_bytes"] < kept + scores
-    assert kept < amd["peak_allocated_bytes"] < kept + 2 * scores
+    assert kept < amd["peak_allocated_bytes"] < kept + scores
     # The math kernel holds the weights, their gradient and that of the scores, in floats.
     assert intel["peak_allocated_bytes"] > kept + 3 * scores
     assert [bool(each["time"]) for each in (nvidia, amd, intel)] == [True, False, False]

@@ -26,7 +26,8 @@ DECLARE_EVERYTHING = """
         adapters._load(adapter, gpu)
     caches.install(), eager.install(gpu), inductor.install(gpu), interpreter.install()
     tuning.install(gpu)
-    print(*patching.declared)
+    from torchkeel.virtual_gpu.vendors.intel import surface as intel
+    print(*patching.declared, *(f'torch._C:{name}' for name in intel.bindings(gpu)))
 """
 
 

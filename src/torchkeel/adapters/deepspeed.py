@@ -35,7 +35,8 @@ _VISIT, _VISITED_PARAMETER, _GRADIENT = 259e-6, 57e-6, 143e-6
 
 def install(gpu: VirtualGpu) -> None:
     builder = "deepspeed.ops.op_builder.builder"
-    patching.replace(f"{builder}:OpBuilder.load", lambda op, verbose=False: _load(gpu, op.name))
+    for owner in (f"{builder}:OpBuilder", "deepspeed.ops.op_builder.xpu.builder:SYCLOpBuilder"):
+        patching.replace(f"{owner}.load", lambda op, verbose=False: _load(gpu, op.name))
     # On import it asks nvcc for this, and NVML for free memory. Neither knows the virtual card.
     patching.replace(f"{builder}:installed_cuda_version", lambda name="": native.CUDA_VERSION)
     patching.replace(

@@ -28,8 +28,19 @@ def snapshot(*allocators: CachingAllocator, packed: bool = False) -> dict[str, A
     return {
         "segments": segments,
         "device_traces": traces,
-        "allocator_settings": allocators[0].settings.as_snapshot(),
+        "allocator_settings": _settings_of(allocators[0]),
         "external_annotations": [],
+    }
+
+
+def _settings_of(allocator: CachingAllocator) -> dict[str, Any]:
+    """XPU's are fewer, which is how a replay tells its snapshots from CUDA's."""
+    settings = allocator.settings
+    if allocator.backend == "cuda":
+        return settings.as_snapshot()
+    return {
+        "PYTORCH_ALLOC_CONF": settings.text,
+        "expandable_segments": settings.expandable_segments,
     }
 
 

@@ -73,6 +73,7 @@ def test_history_pools_and_graphs():
         held.data_ptr()
     ]
     assert snapshot["device_traces"][0][-1]["addr"] == held.data_ptr()
+    assert set(snapshot["allocator_settings"]) == {"PYTORCH_ALLOC_CONF", "expandable_segments"}
     with torch.xpu.graph(graph):
         x *= 2
     graph.replay()

@@ -11,7 +11,7 @@ from torchkeel.gpu_allocator.replay.script import Script
 
 def replay_as_recorded(script: Script) -> Outcome:
     by_address = Setup(script.settings, script.backend, as_recorded=script.on_gpu)
-    if not script.on_gpu or script.backend == "xpu":
+    if not script.on_gpu:
         return Player(script, by_address).play()
 
     trials = []

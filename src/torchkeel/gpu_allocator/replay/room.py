@@ -85,7 +85,7 @@ def _setup(script: Script, recorded: Setup, settings: Settings, card: Card | Non
     return Setup(
         settings=settings,
         backend=backend,
-        tie_break=TieBreak.ADDRESS if backend == "xpu" else recorded.tie_break,
+        tie_break=TieBreak.ADDRESS if backend == "xpu" != recorded.backend else recorded.tie_break,
         ages=recorded.ages,
         capacity=max(card.capacity - card.context, 1) if card else None,
         total=total,
