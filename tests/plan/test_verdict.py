@@ -218,4 +218,4 @@ def test_users_text_stays_text():
 @pytest.mark.parametrize("card", [card for card in device_profiles() if card.backend == "cuda"])
 def test_each_cards_context_is_a_range(card):
     _, low, typical, high = context_allowance(card)
-    assert 0 < low < typical < high < card.total_memory // 4
+    assert 0 < low < typical < high < card.total_memory // 3

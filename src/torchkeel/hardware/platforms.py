@@ -22,6 +22,8 @@ class Platform:
     """The back end of `torch.distributed` that serves the cards."""
     visible_devices: tuple[str, ...]
     """The environment variables that hide cards from a process."""
+    allocator_variable: str = "PYTORCH_CUDA_ALLOC_CONF"
+    """The one that its users set the allocator with."""
     runtime: str
     """This and the next two are the names of its libraries, for reports."""
     convolutions: str
@@ -70,6 +72,7 @@ INTEL = Platform(
     device_type="xpu",
     process_group="xccl",
     visible_devices=("ZE_AFFINITY_MASK",),
+    allocator_variable="PYTORCH_ALLOC_CONF",
     runtime="Level Zero",
     convolutions="oneDNN",
     collectives="XCCL",

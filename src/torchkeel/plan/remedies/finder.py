@@ -114,7 +114,7 @@ class Finder:
         if shortfall is None:
             return
         if settings := shortfall.expandable_settings:
-            edits = (Variable(VARIABLES[0], settings),)
+            edits = (Variable(self._whole.card.platform.allocator_variable, settings),)
             yield Change(Code.EXPANDABLE_SEGMENTS, "expandable segments", Effect.NONE, edits)
         for factor in (2, 4) if ranks and shortfall.is_sharded else ():
             count, leaves = (ranks or 1) * factor, dict.fromkeys(STATE, 1 / factor)

@@ -69,6 +69,9 @@ def with_shortfall(plan: Plan) -> Plan:
             reserved = least if least + uncounted > total else reserved
             needed = reserved + uncounted
             device = dataclasses.replace(device, needed_bytes=needed, headroom_bytes=total - needed)
+        limit = plan.card.max_allocation
+        if any(0 < limit < each.shortage.segment_size for each in device.out_of_memory):
+            settings = None  # it is one tensor that is too large
         if settings and lacks_room(plan) and _fits_when_expandable(demand, device, total):
             expanded = demand.least_room(expandable=True) + uncounted
     parts = _parts(plan, analysis)

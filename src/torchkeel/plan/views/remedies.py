@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torchkeel.adapters.remedies.changes import Code, Effect
 from torchkeel.base.sizes import format_size as size
-from torchkeel.gpu_allocator.settings import VARIABLES
 from torchkeel.plan.result import Plan, Remedy, Verdict
 from torchkeel.plan.views.timing import duration
 from torchkeel.report.wording import listing, module_name
@@ -54,8 +53,9 @@ def shortfall(plan: Plan) -> Iterator[str]:
     if plan.remedies is not None:
         return
     if needed := found.expandable_bytes:
+        variable = plan.card.platform.allocator_variable
         yield (
-            f"It fits with {VARIABLES[0]}={found.expandable_settings}, and then needs "
+            f"It fits with {variable}={found.expandable_settings}, and then needs "
             f"{size(needed)}. --remedies plans that and other changes."
         )
     elif names := [_NAMES[code] for code in found.promising]:
