@@ -30,6 +30,7 @@ from torchkeel.cli import main
         ("--device t4 --world-size 8 --rank 8 train.py", 2, "0 to 7"),
         ("--device t4 --world-size 8 --rank -1 train.py", 2, "count from 0"),
         ("--device t4 --rank 1 train.py", 2, "needs --world-size"),
+        ("--device t4,a100-mig-1g-10gb --world-size 2 train.py", 2, "only one MIG slice"),
         ("--device t4 --cards 65 train.py", 2, "at most"),
         ("--device t4 --cards 2 --world-size 2 train.py", 2, "choose one"),
     ],
