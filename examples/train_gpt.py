@@ -1,7 +1,7 @@
 """An ordinary CUDA training script, with nothing of torchkeel in it. Will it fit?
 
 torchkeel plan --device a100-40gb examples/train_gpt.py
-torchkeel plan --device l4 --keep-going examples/train_gpt.py
+torchkeel plan --device l4 --remedies examples/train_gpt.py
 torchkeel plan --device l4 examples/train_gpt.py --checkpointing
 """
 

@@ -13,16 +13,23 @@ from torchkeel.plan.remedies.finder import Finder
 _PLACE = r"program\.py:(\d+)"
 
 
-def every_offer(folder, source, *options, **settings):
-    """`--remedies`, but it plans the strongest change of each code, whether it matters or not."""
+def plan_changes(folder, source, groups, *options, **settings):
+    """`--remedies`, but it plans just `groups`, such as ["attention+autocast", "tiling"].
+
+    Each code stands for its strongest change. The result has all codes on offer as `.offered`.
+    """
+    offers = {}
 
     def try_all(finder):
-        for change in {each.code: each for each in finder._offers}.values():
-            if change.code != "expandable_segments":
-                finder._try((change,))
+        offers.update({each.code.value: each for each in finder._offers})
+        for group in groups:
+            finder._try(tuple(offers[code] for code in group.split("+")))
 
     with mock.patch.multiple(Finder, _combine=try_all, _add_alternatives=mock.DEFAULT):
-        return plan(folder, source, "--remedies", *options, **settings)
+        result = plan(folder, source, "--remedies", *options, **settings)
+    assert len(result.json["remedies"]) == len(groups), result.stderr
+    result.offered = set(offers) - {"expandable_segments"}
+    return result
 
 
 def check_promises(folder, result, *options, program=("program.py",), **settings):
@@ -38,6 +45,7 @@ def check_promises(folder, result, *options, program=("program.py",), **settings
         assert not made.json["ended"]["exit_status"], (edited.text(), made.stderr)
         assert made.json["verdict"] == remedy["verdict"], (remedy, made.stderr)
         assert need == pytest.approx(remedy["needed_bytes"], rel=0.03), remedy
+        assert need < 0.97 * result.json["devices"][0]["needed_bytes"], remedy
         needs["+".join(remedy["changes"])] = need
     (folder / "program.py").write_text(source)
     return needs
@@ -65,7 +73,7 @@ class _Edited:
             rf"Indent {_PLACE}(?:-(\d+))? under: (.*)": self._indent,
             rf"At {_PLACE}, step and zero the gradients only once in (\d+) .*": self._accumulate,
         }
-        for line in how:
+        for line in sorted(how, key=lambda line: ", add" in line):
             [(step, found)] = [(f, m) for p, f in steps.items() if (m := re.fullmatch(p, line))]
             step(*found.groups())
 

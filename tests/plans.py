@@ -37,7 +37,13 @@ os.chdir(folder)
 sys.path[0] = folder
 runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")
 """
-_SLOW_IMPORTS = {"torch": "torch", "transformers": "transformers.trainer", "lightning": "lightning"}
+_SLOW_IMPORTS = {
+    "torch": "torch",
+    "transformers": "transformers.trainer",
+    "lightning": "lightning",
+    "from trl": "trl.trainer.sft_trainer",
+    "diffusers": "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion",
+}
 _MAX_PLANNERS = 3  # each holds the RAM of its imports
 _planners = {}  # the one that was used last comes last
 

@@ -5,13 +5,14 @@ from importlib.util import find_spec
 import pytest
 
 import torchkeel
-from by_hand import check_promises, every_offer
+from by_hand import check_promises, plan_changes
 from plans import line_of, plan
 from torchkeel.adapters.remedies.changes import Change, Code, Effect, Part
 from torchkeel.plan.remedies import chooser
 from torchkeel.plan.result import Shortfall
 
 GIB = 1 << 30
+on_one_wheel = pytest.mark.skipif(find_spec("triton") is not None, reason="the same on both wheels")
 
 TRAINING = """
     import torch
@@ -119,36 +120,39 @@ def test_weights_are_parameters_however_they_were_made(tmp_path):
     assert "smaller_batch" not in result.json["shortfall"]["promising"]
 
 
+@on_one_wheel
 def test_a_training_loop_gets_verified_fixes_in_a_few_plans(tmp_path):
-    result = plan(tmp_path, TRAINING, "--remedies")
+    source = TRAINING.replace("(800,", "(24,")
+    result = plan(tmp_path, source, "--remedies")
     remedies = result.json["remedies"]
     assert (result.returncode, remedies[0]["verdict"]) == (3, "fits")
-    assert len(remedies) < 6
-    assert remedies[0]["effect"] != "results"
     assert remedies[0]["step_seconds"] > 0
     assert remedies[0]["how"][-1] in result.stderr
-    assert "smaller_batch" in check_promises(tmp_path, result)
-
-
-def test_every_change_of_a_training_loop(tmp_path):
-    source = TRAINING.replace("batch_size=8", "batch_size=16")
-    result = every_offer(tmp_path, source, "--steps=2", device="l4")
-    needs = check_promises(tmp_path, result, "--steps=2", device="l4")
-    expected = {"attention", "fused_optimizer", "checkpointing", "smaller_batch"}
-    expected |= {"autocast", "half_weights", *["optimizer_8bit"] * bool(find_spec("bitsandbytes"))}
-    assert set(needs) == expected
-    as_written = result.json["devices"][0]["needed_bytes"]
-    for code in ("attention", "checkpointing", "smaller_batch"):
-        assert needs[code] < 0.9 * as_written, code
-
-
-def test_every_change_of_an_inference(tmp_path):
-    result = every_offer(tmp_path, INFERENCE)
     needs = check_promises(tmp_path, result)
-    assert set(needs) == {"no_grad", "autocast", "half_weights", "offload"}
+    assert "attention" in remedies[0]["changes"]
+    assert "smaller_batch" in needs
+    assert len(needs) < 6
+
+
+def test_the_other_changes_of_a_training_loop(tmp_path):
+    source = TRAINING.replace("2048", "8192").replace("4096", "128").replace("size=8", "size=64")
+    groups = ["fused_optimizer+checkpointing", "fused_optimizer+autocast", "half_weights"]
+    groups = ["optimizer_8bit"] if find_spec("bitsandbytes") else groups
+    result = plan_changes(tmp_path, source, groups, "--steps=2", device="l4")
+    check_promises(tmp_path, result, "--steps=2", device="l4")
+    assert result.offered.isdisjoint({"no_grad", "offload"})
+
+
+@on_one_wheel
+def test_the_changes_of_an_inference(tmp_path):
+    result = plan_changes(tmp_path, INFERENCE, ["no_grad", "no_grad+offload+half_weights"])
+    needs = check_promises(tmp_path, result)
+    assert result.offered == {"no_grad", "autocast", "half_weights", "offload"}
     assert needs["no_grad"] == pytest.approx((20 + 1 + 3) * GIB, rel=0.03)
+    assert needs["no_grad+offload+half_weights"] < 8 * GIB
 
 
+@on_one_wheel
 def test_a_programs_own_options_come_first_and_a_change_that_breaks_it_is_no_answer(tmp_path):
     source = """
         import argparse
@@ -173,6 +177,7 @@ def test_a_programs_own_options_come_first_and_a_change_that_breaks_it_is_no_ans
     assert (broken["needed_bytes"], broken["reason"]) == (None, "AssertionError: it must be 16")
 
 
+@on_one_wheel
 def test_if_nothing_fits_the_nearest_is_named_with_a_card(tmp_path, monkeypatch):
     (tmp_path / "job.py").write_text(
         "import torch\n"

@@ -50,8 +50,7 @@ class DeviceAnalysis:
         self._origins = Origins(self._stacks(snapshot, recorded))
         self.phases = Phases(trace, lifetimes, self._origins)
         self.failures = [(tick, e) for tick, e in enumerate(trace, 1) if e.action == "oom"]
-        last_failure = self.failures[-1][0] if self.failures else 0
-        label_trace(lifetimes, self.phases, self._origins, last_failure)
+        label_trace(lifetimes, self.phases, self._origins)
         if self.recording and self.recording.modules:
             assign_modules(lifetimes.allocations, self.recording.modules)
         self.step_source, self.step_ends, self.checkpoints = self._steps()

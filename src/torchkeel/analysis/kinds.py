@@ -21,11 +21,10 @@ _PRODUCT = {
 _RECAST_RATIOS = (0.25, 0.5, 2, 4)
 
 
-def label_trace(lifetimes: Lifetimes, phases: Phases, origins: Origins, last_failure: int) -> None:
-    """Set the kind of every allocation. `last_failure` is a tick, or 0 if memory never ran out."""
-    is_fatal = lifetimes.allocations and last_failure > lifetimes.allocations[-1].born
-    # What is freed while an error unwinds the stack was not meant to go.
-    end = last_failure if is_fatal else lifetimes.never
+def label_trace(lifetimes: Lifetimes, phases: Phases, origins: Origins) -> None:
+    """Set the kind of every allocation."""
+    # A model that is dropped as the program ends, or as an error unwinds it, was no scratch.
+    end = lifetimes.allocations[-1].born if lifetimes.allocations else 0
     starts, run = [*phases.starts, lifetimes.never], 0
     for each in lifetimes.allocations:
         while starts[run + 1] <= each.born:

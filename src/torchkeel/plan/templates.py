@@ -19,7 +19,7 @@ _FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts 
 _OPTIONS_WITH_A_VALUE = ("-W", "-X")  # of Python
 _FREE_TO_DIFFER = (
     *("profile", "conf", "keep_going", "price_per_hour", "total_steps"),
-    *("remedies", "watches", "edits", "stdin", "stdout", "stderr"),
+    *("allow_writes", "remedies", "watches", "edits", "stdin", "stdout", "stderr"),
 )
 
 

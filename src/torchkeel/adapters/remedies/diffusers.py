@@ -7,7 +7,7 @@ from typing import Any
 
 from torchkeel.adapters.remedies import hooks
 from torchkeel.adapters.remedies.changes import Change, Code, Effect, Part, shorter_input
-from torchkeel.adapters.remedies.edits import Arguments, Chained, Removal
+from torchkeel.adapters.remedies.edits import Arguments, Removal
 from torchkeel.adapters.remedies.program import Program, is_float32, is_installed
 from torchkeel.adapters.remedies.source import Call, imports, written_call
 
@@ -63,7 +63,7 @@ class Watcher:
             edit = Arguments(load.site, load.callee, ((name, dtype),))
             yield self._program.half_weights(*needed, edit)
         else:
-            cast = Chained(anchor.site, f".to({dtype})", anchor.method)
+            cast = anchor.after_calling(f".to({dtype})")
             yield self._program.half_weights(*needed, cast)
 
     def _note_load(self, pipeline: Any, *_: object, **__: object) -> None:
@@ -86,7 +86,7 @@ class Watcher:
         if (kind := type(pipeline)) not in self._watched:
             self._watched.add(kind)
             target = f"{kind.__module__}:{kind.__qualname__}.__call__"
-            hooks.after(target, functools.partial(self._note_call, target))
+            hooks.before(target, functools.partial(self._note_call, target))
 
     def _note_call(self, target: str, *_: object, **kwargs: Any) -> None:
         anchor = self._placing or self._load

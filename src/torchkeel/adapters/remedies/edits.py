@@ -16,10 +16,10 @@ from torchkeel.adapters.remedies import hooks
 from torchkeel.base import patching
 from torchkeel.base.import_hook import when_imported
 from torchkeel.snapshots.model import Frame
-from torchkeel.virtual_gpu.state.stacks import current_lines
 
 Values = tuple[tuple[str, str], ...]  # names, each with its value's source
 
+_CARDS_PER_NODE = 8
 _imports: list[str] = ["torch"]
 
 
@@ -66,7 +66,9 @@ class Ranks(Edit):
     count: int
 
     def how(self) -> Iterator[str]:
-        yield f"Start it on {self.count} cards with: torchrun --nproc-per-node {self.count}"
+        nodes, each = divmod(self.count, _CARDS_PER_NODE)
+        size = f"{self.count}" if each or nodes < 2 else f"{_CARDS_PER_NODE} --nnodes {nodes}"
+        yield f"Start it on {self.count} cards with: torchrun --nproc-per-node {size}"
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class _AtCall(Edit):
     def apply(self) -> None:
         @patching.wrap(self.site.target)
         def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if current_lines()[0] == self.site.line:
+            if hooks.user_line() == self.site.line:
                 return self._call(original, list(args), kwargs)
             return original(*args, **kwargs)
 
@@ -216,7 +218,7 @@ class Context(Edit):
                 opened.append(id(model))
                 stack.enter_context(_run(self.source))
 
-        def leave(model: object = None) -> None:
+        def leave(model: object = None, _: object = None) -> None:
             if opened and (self.until_backward or opened[0] == id(model)):
                 opened.clear()
                 stack.close()

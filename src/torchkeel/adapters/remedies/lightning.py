@@ -20,7 +20,7 @@ class Watcher:
         for package in ("lightning.pytorch", "pytorch_lightning"):
             trainer = f"{package}.trainer.trainer:Trainer"
             hooks.after(f"{trainer}.__init__", functools.partial(self._note_trainer, trainer))
-            hooks.after(f"{trainer}.fit", functools.partial(self._note_fit, trainer))
+            hooks.before(f"{trainer}.fit", functools.partial(self._note_fit, trainer))
 
     def offers(self) -> Iterator[Change]:
         program = self._program
@@ -48,8 +48,7 @@ class Watcher:
         self._made = source.written_call(f"{owner}.__init__", r"\w*Trainer")
         self._precision, self._accumulated = trainer.precision, trainer.accumulate_grad_batches
 
-    def _note_fit(self, owner: str, _: None, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        model = trainer.lightning_module
+    def _note_fit(self, owner: str, _: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         self._is_automatic = model.automatic_optimization
         fit = source.written_call(f"{owner}.fit", "fit")
         node = fit and source.call_at(fit.site.line, "fit")

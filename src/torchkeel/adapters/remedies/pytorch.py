@@ -1,10 +1,11 @@
 """Plain PyTorch: the models, optimizers, loaders and loops that the user has written out."""
 
 import functools
+import itertools
 import linecache
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchkeel.adapters.remedies import hooks, source
@@ -12,7 +13,6 @@ from torchkeel.adapters.remedies.changes import Change, Code, Effect
 from torchkeel.adapters.remedies.edits import (
     Accumulation,
     Arguments,
-    Chained,
     Context,
     Edit,
     Removal,
@@ -29,6 +29,7 @@ from torchkeel.adapters.remedies.source import Call, imports, written_call
 from torchkeel.base.import_hook import when_imported
 from torchkeel.snapshots.model import Frame
 from torchkeel.virtual_gpu.seam import platform
+from torchkeel.virtual_gpu.state.stacks import current_lines
 
 _LOADER = "torch.utils.data.dataloader:DataLoader.__init__"
 _ATTENTION = "torch.nn.modules.activation:MultiheadAttention.forward"
@@ -46,19 +47,21 @@ class _Model(NamedTuple):
 class _Use:
     """A line that calls a model."""
 
-    records_graph: bool
+    stack: list[Frame]
     lacks_autocast: bool
     takes_floats: bool
-    is_trained: bool = False
-    block: tuple[Frame, int] | None = None  # its statements up to backward
+    is_written_out: bool = False  # with no library between it and the model
+    records_graph: bool = False
+    backward: list[Frame] = field(default_factory=list)  # the stack of one that reached its result
 
 
 class Watcher:
     def __init__(self, program: Program) -> None:
-        self._program, self._device = program, ""
+        self._program = program
         self._models: dict[Frame, dict[type, _Model]] = {}
         self._uses: dict[Frame, _Use] = {}
-        self._since_backward: dict[Frame, list[Frame]] = {}  # the stack of each use
+        self._running: tuple[int, _Use] | None = None  # with the model's id
+        self._backward: list[Frame] = []
         self._loaders: dict[Call, tuple[int, bool]] = {}  # the batch size, and whether it shuffles
         self._adams: dict[Call, str] = {}
         self._steps: set[Frame] = set()
@@ -69,6 +72,7 @@ class Watcher:
         hooks.after(_ATTENTION, self._note_attention)
         hooks.after(f"{hooks.OPTIMIZER}.__init__", self._note_optimizer)
         hooks.before_model(self._note_use)
+        hooks.after_module(self._note_result)
         hooks.before_backward(self._note_backward)
         when_imported("torch", self._watch_steps)
 
@@ -84,7 +88,7 @@ class Watcher:
             yield program.checkpointing(*lines)
         if program.half and (wide := [model.move for model in models if model.is_float32]):
             cast = ".bfloat16()" if program.has_bfloat16 else ".half()"
-            casts = [Chained(move.site, cast, move.method) for move in wide]
+            casts = [move.after_calling(cast) for move in wide]
             yield program.half_weights(*casts, *self._autocast(only_floats=True))
         named = [model for model in models if model.move.variable]
         if named and not program.trains and is_installed("accelerate"):
@@ -97,7 +101,7 @@ class Watcher:
                 program.accumulate = lambda parts: [Accumulation(step, parts)]
 
     def _for_calls(self) -> Iterator[Change]:
-        wasteful = [line for line, u in self._uses.items() if u.records_graph and not u.is_trained]
+        wasteful = [line for line, u in self._uses.items() if u.records_graph and not u.backward]
         if edits := [edit for line in wasteful for edit in _around(line, "torch.no_grad()")]:
             yield Change(Code.NO_GRAD, "no_grad", Effect.NONE, tuple(edits))
         values = (("need_weights", "False"),)
@@ -121,15 +125,16 @@ class Watcher:
             yield Change(Code.OPTIMIZER_8BIT, "8-bit optimizer", Effect.RESULTS, tuple(swaps))
 
     def _autocast(self, *, only_floats: bool) -> Iterator[Edit]:
-        context = f'torch.autocast("{self._device}", torch.{self._program.half})'
-        for line, use in self._uses.items():
-            if not use.lacks_autocast or (only_floats and not use.takes_floats):
-                continue
-            if use.block:
-                yield from imports(use.block[0], "torch")
-                yield Context(*use.block, context, until_backward=True)
-            elif not use.is_trained:
-                yield from _around(line, context)
+        context = f'torch.autocast("{platform().device_type}", torch.{self._program.half})'
+        uses = [use for use in self._uses.values() if use.is_written_out and use.lacks_autocast]
+        uses = [use for use in uses if use.takes_floats or not only_floats]
+        trained = [use for use in uses if use.backward]
+        # The blocks of a GAN's two backward passes would overlap.
+        if len({use.backward[0] for use in trained}) == 1 and (block := _block_of(trained)):
+            yield from imports(block[0], "torch")
+            yield Context(*block, context, until_backward=True)
+        for use in uses:
+            yield from () if use.backward else _around(use.stack[0], context)
 
     def _divide_batches(self, parts: int) -> Iterator[Edit]:
         for call, (size, _) in self._loaders.items():
@@ -172,40 +177,43 @@ class Watcher:
     def _note_use(self, model: Any, args: Any) -> None:
         import torch
 
-        weights, lines = list(model.parameters()), hooks.user_lines()
-        if not (weights and lines) or weights[0].device.type in ("cpu", "meta"):
+        weight, lines = next(model.parameters(), None), hooks.user_lines()
+        if weight is None or weight.device.type != platform().device_type or not lines:
             return
-        self._device = weights[0].device.type
-        self._since_backward.setdefault(lines[0], lines)
         if lines[0] not in self._uses:
-            norms = (m for m in model.modules() if "BatchNorm" in type(m).__name__)
+            norms = (each for each in model.modules() if "BatchNorm" in type(each).__name__)
             self._program.has_batch_norm |= any(each.training for each in norms)
             self._uses[lines[0]] = _Use(
-                torch.is_grad_enabled() and any(each.requires_grad for each in weights),
-                is_float32(model) and not torch.is_autocast_enabled(self._device),
+                lines,
+                is_float32(model) and not torch.is_autocast_enabled(weight.device.type),
                 any(torch.is_tensor(each) and each.is_floating_point() for each in args),
             )
-        if not model.training and self._program.trains and not self._uses[lines[0]].is_trained:
-            del self._since_backward[lines[0]]  # an evaluation, between two steps
+        if current_lines()[1] == lines[0] and not self._uses[lines[0]].backward:
+            self._running = id(model), self._uses[lines[0]]
+
+    def _note_result(self, module: Any, result: Any) -> None:
+        from torch.utils._pytree import tree_leaves
+
+        if self._running and self._running[0] == id(module):
+            use, self._running = self._running[1], None
+            use.is_written_out = True
+            for node in filter(None, (getattr(t, "grad_fn", None) for t in tree_leaves(result))):
+                use.records_graph = True
+                node.register_prehook(lambda _: setattr(use, "backward", self._backward))
 
     def _note_backward(self) -> None:
-        self._program.trains = True
-        ends, pending = hooks.user_lines(), self._since_backward
-        self._since_backward, block = {}, None
-        for line, stack in pending.items():
-            use = self._uses[line]
-            if not use.is_trained and ends and source.call_at(ends[0], "backward"):
-                use.block = block = block or _block_between(stack, ends)
-            use.is_trained = True
+        self._program.trains, self._backward = True, hooks.user_lines()
 
 
-def _block_between(starts: list[Frame], ends: list[Frame]) -> tuple[Frame, int] | None:
-    """In the innermost function that both stacks have."""
-    for start in starts:
-        for end in ends:
-            if (start.filename, start.name) == (end.filename, end.name):
-                lines = source.lines_before(start, end)
-                return lines and (start._replace(line=lines[0]), lines[1])
+def _block_of(uses: list[_Use]) -> tuple[Frame, int] | None:
+    """From the first of them up to backward, in the innermost function that leads to both."""
+    first = uses[0]
+    for start, end in itertools.product(first.stack, first.backward):
+        if (start.filename, start.name) == (end.filename, end.name):
+            lines = source.call_at(first.backward[0], "backward") and source.lines_before(
+                start, end
+            )
+            return (start._replace(line=lines[0]), lines[1]) if lines else None
     return None
 
 

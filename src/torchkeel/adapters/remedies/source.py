@@ -7,10 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchkeel.adapters.remedies.edits import Import, Site, Statement
-from torchkeel.analysis.origins import Owner, owner_of
+from torchkeel.adapters.remedies.edits import Chained, Edit, Import, Site, Statement
+from torchkeel.adapters.remedies.hooks import user_line
 from torchkeel.snapshots.model import Frame
-from torchkeel.virtual_gpu.state.stacks import current_lines
 
 _RETURN_THEIR_OBJECT = ("to", "cuda", "eval", "train", "half", "bfloat16", "requires_grad_")
 
@@ -33,12 +32,18 @@ class Call(NamedTuple):
             return ()
         return (Statement(self.site, self.variable, source, self.last_line),)
 
+    def after_calling(self, method: str) -> Edit:
+        """The edit that calls another method of its object first."""
+        if self.variable and self.text != self.method:
+            return Statement(self.site, self.variable, f"$it{method}", self.first_line, "self")
+        return Chained(self.site, method, self.method)
+
 
 def written_call(target: str, name: str) -> Call | None:
     """The running call of `target`, if the user's line calls something whose name matches."""
-    line = current_lines()[0]
+    line = user_line()
     node, statement = call_at(line, name), statement_at(line)
-    if not (node and statement) or owner_of(line) is not Owner.USER:
+    if not (node and statement):
         return None
     variable, receiver = _variable(statement, node), getattr(node.func, "value", None)
     method = _written(line, node).removeprefix(_written(line, receiver)).lstrip(" )")

@@ -8,7 +8,8 @@ from torchkeel.adapters.remedies import hooks
 from torchkeel.adapters.remedies.changes import STATE, Change, Code, Effect, Part, shorter_input
 from torchkeel.adapters.remedies.edits import Arguments, Edit, Flags, Ranks, Site
 from torchkeel.adapters.remedies.program import Batch, Program, is_float32, is_installed
-from torchkeel.virtual_gpu.state.stacks import current_lines, current_stack
+from torchkeel.adapters.remedies.source import written_call
+from torchkeel.virtual_gpu.state.stacks import current_stack
 
 _ARGUMENTS = "transformers.training_args:TrainingArguments.__post_init__"
 _TRAINER = "transformers.trainer:Trainer"
@@ -104,8 +105,11 @@ class Watcher:
         return (Flags(tuple(word for k, v in values.items() for word in (f"--{k}", str(v)))),)
 
     def _note_arguments(self, _: None, args: object) -> None:
-        is_parsed = any(frame.name == "parse_args_into_dataclasses" for frame in current_stack())
-        self._sites[id(args)] = None if is_parsed else Site(_ARGUMENTS, current_lines()[0])
+        self._sites.pop(id(args), None)  # that of an object which has gone
+        if any(frame.name == "parse_args_into_dataclasses" for frame in current_stack()):
+            self._sites[id(args)] = None
+        elif call := written_call(_ARGUMENTS, type(args).__name__):
+            self._sites[id(args)] = call.site
 
     def _note_trainer(self, _: None, trainer: Any, *args: object, **kwargs: object) -> None:
         if id(trainer.args) in self._sites:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchkeel.adapters.remedies import hooks
 from torchkeel.adapters.remedies.changes import Change, Code, Effect, Part
-from torchkeel.adapters.remedies.edits import Arguments, Edit, Removal
+from torchkeel.adapters.remedies.edits import Arguments, Edit, Removal, Statement
 from torchkeel.adapters.remedies.program import (
     Program,
     checkpointing_line,
@@ -32,6 +32,13 @@ class _Model(NamedTuple):
 
     def with_arguments(self, **values: str) -> Arguments:
         return Arguments(self.load.site, self.load.callee, tuple(values.items()))
+
+
+class _LetMove(Statement):
+    """Accelerate makes an offloaded model refuse a move before a `Removal` can leave it out."""
+
+    def how(self) -> Iterator[str]:
+        return iter(())
 
 
 class Watcher:
@@ -90,12 +97,17 @@ class Watcher:
 
     def _offload(self, model: _Model) -> Iterator[Change]:
         move = self._program.moves.get(model.identity)
+        unguard = f"vars($it).pop({move and move.site.target.rpartition('.')[2]!r}, None)"
+        unmoved = (
+            (Removal(move.site, move.text), _LetMove(model.load.site, "", unguard, 0))
+            if move
+            else ()
+        )
         card = self._program.gpu.profile.total_memory
         for share in (0.75, 0.5, 0.25) if self._program.gpu.device_count == 1 else ():
             kept = max(int(card * share / _GIB), 1)
             budgets = f'{{0: "{kept}GiB", "cpu": "{math.ceil(2 * model.bytes / _GIB)}GiB"}}'
             load = model.with_arguments(device_map='"auto"', max_memory=budgets)
-            edits = (load, Removal(move.site, move.text)) if move else (load,)
             leaves = {Part.PARAMETERS: min(kept * _GIB / model.bytes, 1)}
             summary = f"weights past {kept} GiB on the host"
-            yield Change(Code.OFFLOAD, summary, Effect.NONE, edits, leaves)
+            yield Change(Code.OFFLOAD, summary, Effect.NONE, (load, *unmoved), leaves)
