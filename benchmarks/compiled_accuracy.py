@@ -6,7 +6,8 @@
 A LOG is one of github.com/KellerJordan/modded-nanogpt's records/track_1_short/*/*.txt. It begins
 with its program, which this script runs, so give it only logs that you trust. The CSV is
 github.com/linkedin/Liger-Kernel's benchmark/data/all_benchmark_data.csv. Only the rows that the
-installed release of liger-kernel wrote are compared.
+installed release of liger-kernel wrote are compared: 0.4.2 for the fused linear cross-entropy, and
+0.2.1 for the others. The former imports with transformers 4.46.
 """
 
 import argparse
@@ -87,11 +88,12 @@ def liger_step(kernel, size, config):
         labels = torch.randint(size, (len(logits),), device="cuda")
         return lambda: liger.LigerCrossEntropyLoss()(logits, labels).backward()
     if kernel == "fused_linear_cross_entropy":
-        head = torch.nn.Linear(config["H"], config["V"], bias=False, dtype=dtype).cuda()
+        # The script builds PyTorch's head beside Liger's, whichever of them it measures.
+        heads = [random(config["V"], config["H"], dtype=dtype) for _ in range(2)]
         hidden = random(size, config["H"], dtype=dtype)
         labels = torch.randint(config["V"], (size,), device="cuda")
         loss = liger.LigerFusedLinearCrossEntropyLoss()
-        return lambda: loss(head.weight, hidden, labels).backward()
+        return lambda: loss(heads[1], hidden, labels).backward()
     if kernel in ("swiglu", "geglu"):
         make = liger.LigerSwiGLUMLP if kernel == "swiglu" else liger.LigerGEGLUMLP
         layer = make(argparse.Namespace(**config)).to("cuda", dtype)

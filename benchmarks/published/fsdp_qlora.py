@@ -1,11 +1,11 @@
 """Llama 2 7B with FSDP and (Q)LoRA on two RTX 3090s, against the peaks that Answer.AI published.
 
-    pip install transformers==4.39.3 peft==0.10.0 accelerate==0.28.0
+    pip install transformers==4.37.2 peft==0.9.0 accelerate==0.27.2
     torchkeel plan --device rtx-3090 --world-size 2 benchmarks/published/fsdp_qlora.py qlora 4
 
 The settings and the measured figures are those of github.com/AnswerDotAI/fsdp_qlora,
-benchmarks_03_2024.md. The versions above are of that month: later ones compute the loss with
-fewer copies of the logits.
+benchmarks_03_2024.md. Its README rules out transformers 4.38 and 4.39, and later ones compute the
+loss with fewer copies of the logits.
 """
 
 import argparse
@@ -35,7 +35,11 @@ ADAPTED = ["q_proj", "k_proj", "v_proj", "up_proj", "down_proj", "gate_proj"]
 
 
 def quantize(model):
-    """Each weight is quantized on the card, and waits on the host for FSDP to shard it."""
+    """Each weight is quantized on the card, and waits on the host for FSDP to shard it.
+
+    The published loader does this on many threads. That leaves no mark, as it then empties the
+    allocator's cache.
+    """
     for parent in list(model.model.modules()):
         for name, linear in parent.named_children():
             if isinstance(linear, torch.nn.Linear):
@@ -45,6 +49,10 @@ def quantize(model):
                 weight = Params4bit(linear.weight.cuda().data, **vars(layer.weight)).cuda()
                 layer.weight = Params4bit(weight.data.cpu(), **vars(weight))
                 setattr(parent, name, layer)
+    del weight
+    torch.cuda.empty_cache()
+    for buffer in model.buffers():  # it builds the model in float32, and casts only the weights
+        buffer.data = buffer.float()
     model.is_loaded_in_4bit = True
 
 
