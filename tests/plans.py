@@ -57,6 +57,7 @@ def plan(
     setup="",
     prefix=(),
     fresh=False,
+    verbose=True,
     **settings,
 ):
     """Plan `source` as program.py in `folder`. The result has the JSON as `.json`.
@@ -66,7 +67,16 @@ def plan(
     (folder / "program.py").write_text(textwrap.dedent(source).lstrip("\n"))
     command = [sys.executable, "-c", _WITH_SETUP.format(setup)] if setup else [TORCHKEEL]
     output = folder.with_name(f"{folder.name}.json")
-    arguments = ["plan", "--device", device, "--json", output, *options, *program]
+    arguments = [
+        "plan",
+        "--device",
+        device,
+        "--json",
+        output,
+        *["--verbose"] * verbose,
+        *options,
+        *program,
+    ]
     is_special = fresh or setup or prefix or settings or program[0] != "program.py"
     keeps_files = any("--allow-writes" in str(option) for option in options)
     if is_special or keeps_files or "torch" not in source or "os.environ" in source:

@@ -174,6 +174,7 @@ def test_ultralytics_trains_and_validates(tmp_path):
     data = {"path": str(tmp_path), "train": "images", "val": "images", "names": ["box"]}
     (tmp_path / "boxes.yaml").write_text(json.dumps(data))
     options = ["model=yolo11n.yaml", "data=boxes.yaml", "imgsz=320", "batch=8", "workers=1"]
+    options += ["epochs=3", "plots=False"]
     plan, kinds, _ = plan_that_fits("unsloth", tmp_path, "--", "yolo", "train", *options)
     assert plan["steps"] >= 2
     assert [each["batches"] for each in plan["coverage"]["evaluations"]][:1] == [64 // (2 * 8)]

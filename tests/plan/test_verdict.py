@@ -49,7 +49,7 @@ def planned(*seen, by="steps", status=None):
     stop = Stop(by if status is None else "exit", **change)
     plan = judge(Outcome(stop, status, list(seen)), CARD)
     result = plan_json(plan)
-    show_plan(plan, text := io.StringIO())
+    show_plan(plan, text := io.StringIO(), verbose=True)
     codes = [reason["code"] for reason in result["reasons"]]
     extra = {"text": " ".join(text.getvalue().split()), "summary": (result["verdict"], *codes)}
     return json.loads(json.dumps(result)) | extra

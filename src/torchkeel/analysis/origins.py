@@ -30,7 +30,7 @@ class Phase(str, Enum):
 class Owner(Enum):
     USER = "user"
     LIBRARY = "library"
-    TORCH = "torch"  # with Python's own modules, debuggers and us
+    TORCH = "torch"  # with Python's own modules, launchers, debuggers and us
     NATIVE = "native"
 
 
@@ -56,7 +56,7 @@ _TORCH = re.compile(
     r"|(^|/)torchkeel/(__main__\.py|(base|cli|cpu|device|gpu|launch|ops|plan)/)"
     r"|(^|/)torchkeel/(symmetric_memory|testing|virtual)/"
     r"|(?i:/lib/python3[.\d]*t?/|/python3\d+/lib/)(?!(site|dist)-packages/)|^<(frozen|eval_with_key)"
-    r"|pydevd|/debugpy/|/bin/(torchkeel|torchrun|pytest|accelerate)$"
+    r"|pydevd|/debugpy/|/bin/[^/.]+$"
 )
 _LIBRARY = re.compile(r"(site|dist)-packages/|/transformers_modules/")
 _OPERATOR = re.compile(r"at::_ops::(\w+)::call|torch::autograd::(?:generated::)?(\w+)::apply\(")

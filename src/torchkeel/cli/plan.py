@@ -109,6 +109,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="keep the changes to this file or folder, except invented weights (may be repeated)",
     )
+    parser.add_argument(
+        "--verbose",
+        action="store_true",
+        help="show all holders, guesses and notes, and the program's whole tracebacks",
+    )
     group = parser.add_argument_group(
         "search", "{NAME} stands for the value in the program's arguments, --world-size and --cards"
     )
@@ -169,6 +174,7 @@ def _question(arguments: argparse.Namespace) -> Question:
         stdout=2 if STDOUT in outputs else None,
         rank=arguments.rank,
         total_steps=arguments.total_steps,
+        verbose=arguments.verbose,
         workload=None if arguments.requests is None else parse_workload(arguments.requests),
     )
     return Question(
@@ -204,7 +210,7 @@ def _plan(question: Question, arguments: argparse.Namespace, interrupt: Event) -
             write_plan_page(plan, arguments.html)
         _write_recordings(plan, arguments)
     finally:  # a full disk mustn't cost the verdict too
-        show_plan(plan)
+        show_plan(plan, verbose=arguments.verbose)
     was_interrupted = plan.stop.reason == "signal" or interrupt.is_set()
     return ExitCode.INTERRUPTED if was_interrupted else _EXIT_CODES[plan.verdict.value]
 
@@ -233,7 +239,7 @@ def _search(question: Question, arguments: argparse.Namespace, interrupt: Event)
         if len(result.rows) == 1:
             _write_recordings(result.rows[0].plan, arguments)
     finally:
-        show_search(result)
+        show_search(result, verbose=arguments.verbose)
     return ExitCode.INTERRUPTED if result.was_interrupted else _EXIT_CODES[result.verdict.value]
 
 

@@ -31,6 +31,7 @@ def make_plan(
     conf: str | None = None,
     keep_going: bool = False,
     remedies: bool = False,
+    verbose: bool = False,
     allow_writes: Sequence[str | os.PathLike[str]] = (),
 ) -> Plan:
     """Run a program on a virtual GPU, in processes of its own, and return the verdict.
@@ -55,6 +56,7 @@ def make_plan(
         conf=conf,
         keep_going=keep_going,
         remedies=remedies,
+        verbose=verbose,
         allow_writes=_words(allow_writes),
         rank=rank,
         world_size=world_size,

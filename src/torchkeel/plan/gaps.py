@@ -52,7 +52,9 @@ def from_the_ending(outcome: Outcome) -> Iterator[Reason]:
     for each in sorted(outcome.evidence, key=lambda each: not each.cards):
         if (line := each.coverage.unfinished_at) and (each.cards or stop.reason != "exit"):
             how = "Remove the cause of that end, or plan the rest as a program of its own."
-            if stop.reason in ("time", "steps"):
+            if stop.reason == "signal":
+                how = "Let it run to its end."
+            elif stop.reason in ("time", "steps"):
                 how = "A longer --look-ahead goes further, and --steps all has no limit."
             yield never_ran(f"The plan ended before the rest of {place(line)} had run. {how}", line)
             return

@@ -33,6 +33,7 @@ class Request:
     price_per_hour: float | None = None  # of one card
     total_steps: int | None = None  # of the whole job, if the user knows better than the plan
     remedies: bool = False
+    verbose: bool = False  # then the program's tracebacks are whole
     # These three are for the trials that look for remedies.
     watches: bool = False  # for what could be changed
     edits: tuple[Edit, ...] = ()

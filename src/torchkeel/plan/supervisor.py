@@ -184,6 +184,7 @@ class _Plan:
             "look_ahead": request.look_ahead,
             "conf": request.conf,
             "keep_going": request.keep_going,
+            "verbose": request.verbose,
             "watches": request.watches,
             "edits": pickle.dumps(request.edits).hex(),
             "keeps_files": bool(request.allow_writes),

@@ -38,8 +38,8 @@ class Store:
             os.write(self._lock, os.fsencode(self.folder))
         self._numbers = itertools.count()
 
-    def __contains__(self, path: str) -> bool:
-        return path.startswith(self.folder + "/")
+    def __contains__(self, path: object) -> bool:
+        return str(path).startswith(self.folder + "/")
 
     def new_path(self) -> str:
         return f"{self.folder}/{next(self._numbers)}"

@@ -28,7 +28,7 @@ from torchkeel.launch.job import Job
 from torchkeel.launch.runtime import Runtime
 from torchkeel.plan.channel import POLL_SECONDS, Channel, Closed
 from torchkeel.plan.evidence import End, Halted, Started, Stop, StopReason
-from torchkeel.plan.inside import guarded, launchers, template
+from torchkeel.plan.inside import guarded, launchers, template, tracebacks
 from torchkeel.plan.inside.checkpoints import Checkpoints, watch_exports
 from torchkeel.plan.inside.collector import Collector
 from torchkeel.plan.ranks import planned_rank
@@ -65,6 +65,8 @@ def start() -> None:
     guarded.install(options["scratch"])
     if options["keeps_files"]:
         watch_exports(gpu)
+    if not options["verbose"]:
+        tracebacks.install()
     adapters.install(gpu)
     launchers.install(options["rank"], options["world_size"])
     _Plan(job, gpu).start()
@@ -78,7 +80,6 @@ class _Plan(Runtime):
         self._template: template.Template | None = None
         self._course: Course | None = None
         self._collector = Collector(gpu, self._after_step)
-        self._is_cut_off = False
         self._offers: Callable[[], list[Change]] = list
 
     def start(self) -> None:
@@ -106,7 +107,7 @@ class _Plan(Runtime):
         self._channel.address = options["spool"]
         self._prepare_remedies(options)
         if self._course:
-            self._course._pid = os.getpid()  # unlike a worker, this fork has the program's future
+            self._course.pid = os.getpid()  # unlike a worker, this fork has the program's future
         self._listen()
 
     def _prepare_remedies(self, options: dict[str, Any]) -> None:
@@ -198,6 +199,6 @@ class _Plan(Runtime):
                 stream.flush()
         evidence = self._collector.everything(failed=failed)
         if self._course:
-            evidence.coverage = self._course.result(is_cut_off=self._is_cut_off)
+            evidence.coverage = self._course.result()
         evidence.offers = self._offers() or list(meeting.offers)
         self._post(evidence)

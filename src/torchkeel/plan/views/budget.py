@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from torchkeel.analysis.moments import Moment
 from torchkeel.base.sizes import format_size as size
 from torchkeel.plan.result import Plan, PlannedDevice, Verdict
 from torchkeel.plan.views import wording
-from torchkeel.report.wording import count
+from torchkeel.report.wording import count, when
 
 
 def used_devices(plan: Plan) -> list[PlannedDevice]:
@@ -34,13 +35,29 @@ def title(plan: Plan, device: PlannedDevice) -> str:
     return f"Memory of {device.program} (process {device.pid}{rank}){card}"
 
 
+def shown_moment(plan: Plan) -> tuple[str, str, Moment] | None:
+    """The moment whose holders explain the verdict, with its name and when it was."""
+    device = plan.devices[0]
+    if not (analysis := device.analysis) or (plan.lone_server and not device.was_refused):
+        return None
+    has_failed = device.was_refused and not plan.fits and analysis.out_of_memory
+    moment = analysis.out_of_memory[-1].moment if has_failed else analysis.peak
+    which = f" of {plan.card.device_type}:{analysis.device}" if has_several_cards(plan) else ""
+    name = f"When the memory{which} ran out" if has_failed else f"At the peak{which}"
+    return (name, when(analysis, moment), moment) if moment.allocated_bytes else None
+
+
+def when_measured(device: PlannedDevice) -> str:
+    """Empty if its peaks are those of the whole job."""
+    if device.was_refused and device.verdict is not Verdict.FITS:
+        return "until it ran out"
+    return "so far" if device.headroom_bytes is None else ""
+
+
 def rows(plan: Plan, device: PlannedDevice) -> Iterator[tuple[str, str, str]]:
     """A label, a size and a remark."""
     headroom = device.headroom_bytes
-    so_far = "so far: the plan didn't finish" if headroom is None else ""
-    has_died = device.was_refused and device.verdict is not Verdict.FITS
-    so_far = "until it ran out" if has_died else so_far
-    yield "Peak allocated", size(device.peak_allocated_bytes), so_far
+    yield "Peak allocated", size(device.peak_allocated_bytes), when_measured(device)
     yield "Peak reserved", size(device.peak_reserved_bytes), ""
     platform = plan.card.platform
     labels = {

@@ -1,4 +1,4 @@
-"""A plan as the terminal shows it. The verdict comes last, where the eye lands."""
+"""Plans and searches in the terminal. In a verbose plan the verdict comes last, to stay in view."""
 
 import sys
 from collections.abc import Iterable
@@ -12,17 +12,17 @@ from rich.text import Text
 from torchkeel.base.text import printable
 from torchkeel.plan.result import Plan, Verdict
 from torchkeel.plan.search.result import Search
-from torchkeel.plan.views import budget, remedies, server, timing, wording
+from torchkeel.plan.views import brief, budget, remedies, server, timing, wording
 from torchkeel.plan.views import search as search_wording
 from torchkeel.report import terminal
 from torchkeel.report.console import plain
-from torchkeel.report.wording import when
-
-_STYLES = {Verdict.FITS: "bold green", Verdict.CANNOT_TELL: "bold yellow"}
 
 
-def show_plan(plan: Plan, file: TextIO | None = None) -> None:
-    terminal.print_parts(lambda bar: _parts(plan, bar), file or sys.stderr)
+def show_plan(plan: Plan, file: TextIO | None = None, *, verbose: bool = False) -> None:
+    if verbose:
+        terminal.print_parts(lambda bar: _parts(plan, bar), file or sys.stderr)
+    else:
+        brief.show(plan, file or sys.stderr)
     if plan.remedies is not None:
         _show_remedies(plan, file or sys.stderr)
 
@@ -39,12 +39,12 @@ def _show_remedies(plan: Plan, file: TextIO) -> None:
         terminal.print_parts(lambda _: ["", *map(_paragraph, ending)], file)
 
 
-def show_search(search: Search, file: TextIO | None = None) -> None:
+def show_search(search: Search, file: TextIO | None = None, *, verbose: bool = False) -> None:
     file = file or sys.stderr
     if len(search.rows) == 1:
         if search.verdict is Verdict.FAILED:
             print(*map(printable, search.rows[0].output.splitlines()), sep="\n", file=file)
-        show_plan(search.rows[0].plan, file)
+        show_plan(search.rows[0].plan, file, verbose=verbose)
     terminal.print_parts(lambda _: _search_parts(search), file)
     if search.rows:
         print("\nTo plan one row:" if search.rows[1:] else "\nTo plan it again:", file=file)
@@ -67,26 +67,16 @@ def _search_parts(search: Search) -> list[RenderableType]:
         parts += [table, ""]
         if folded := [row.plan.card.name for row in search.rows if id(row) not in shown]:
             parts += [_paragraph(f"It doesn't fit on {', '.join(folded)}."), ""]
-    style = _STYLES.get(search.verdict, "bold red")
+    style = brief.STYLES.get(search.verdict, "bold red")
     headline = plain(search_wording.headline(search), style)
     return [*parts, headline, *map(_paragraph, search_wording.explanation(search))]
 
 
 def _parts(plan: Plan, bar: str) -> list[RenderableType]:
     parts: list[RenderableType] = [""]
-    if (analysis := plan.devices[0].analysis) and (
-        plan.devices[0].was_refused or not plan.lone_server
-    ):
-        has_failed = plan.devices[0].was_refused and not plan.fits and analysis.out_of_memory
-        moment = analysis.out_of_memory[-1].moment if has_failed else analysis.peak
-        which = (
-            f" of {plan.card.device_type}:{analysis.device}"
-            if budget.has_several_cards(plan)
-            else ""
-        )
-        name = f"When the memory{which} ran out" if has_failed else f"At the peak{which}"
-        title = Text.assemble((name, "bold"), f" ({when(analysis, moment)})")
-        parts += [title, *terminal.moment_tables(moment, bar)] if moment.allocated_bytes else []
+    if shown := budget.shown_moment(plan):
+        name, when, moment = shown
+        parts += [Text.assemble((name, "bold"), f" ({when})"), *terminal.moment_tables(moment, bar)]
     parts += _section("Guesses that the program saw", wording.guesses(plan))
     parts += _section("Notes", wording.notes(plan))
     for name, rows in server.tables(plan, plan.server) if plan.server else ():
@@ -97,7 +87,9 @@ def _parts(plan: Plan, bar: str) -> list[RenderableType]:
         if host_memory := budget.host_memory(plan):
             parts += [Text.assemble(("Host RAM: ", "bold"), host_memory), ""]
         parts += _time(plan)
-    parts.append(Text(printable(wording.headline(plan)), _STYLES.get(plan.verdict, "bold red")))
+    parts.append(
+        Text(printable(wording.headline(plan)), brief.STYLES.get(plan.verdict, "bold red"))
+    )
     return [*parts, *map(_paragraph, wording.explanation(plan))]
 
 

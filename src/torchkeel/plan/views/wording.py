@@ -59,7 +59,7 @@ def has_caveats(plan: Plan) -> bool:
     return plan.fits and (is_offloaded or any(device.out_of_memory for device in plan.devices))
 
 
-def explanation(plan: Plan) -> Iterator[str]:
+def explanation(plan: Plan, *, verbose: bool = True) -> Iterator[str]:
     """What follows the headline."""
     if plan.lone_server:
         yield from server.explanation(plan, plan.lone_server)
@@ -79,7 +79,7 @@ def explanation(plan: Plan) -> Iterator[str]:
     elif plan.fits:
         yield from _smaller_cards(plan)
     if "failed" in codes and any(guess.kind != "weights" for guess in plan.guesses):
-        yield "If it works on a real GPU, one of the guesses above may have misled it."
+        yield "If it works on a real GPU, a value that the plan guessed may have misled it."
     yield from _ending(plan)
     if plan.fits and (plan.world_size or 1) > 1:
         yield (
@@ -88,18 +88,19 @@ def explanation(plan: Plan) -> Iterator[str]:
             if device.nccl_groups
             else "It exchanged nothing through NCCL, so the other ranks made no difference."
         )
-    if plan.versions and plan.verdict is not Verdict.FAILED:
+    if verbose and plan.versions and plan.verdict is not Verdict.FAILED:
         versions = ", ".join(f"{name} {version}" for name, version in plan.versions.items())
         yield f"The answer holds for {versions}."
 
 
-def guesses(plan: Plan) -> Iterator[str]:
+def guesses(plan: Plan, *, verbose: bool = True) -> Iterator[str]:
     """Every layer has its line, and so has every logged metric. So those share a row."""
     if plan.stop.reason == "served":  # only the engine's own warm-up saw them
         return
     weights: dict[str, list[Frame]] = {}
-    metrics = [guess for guess in plan.guesses if _is_metric(guess)]
-    for guess in plan.guesses:
+    shown = [guess for guess in plan.guesses if verbose or _could_change_the_answer(guess, plan)]
+    metrics = [guess for guess in shown if _is_metric(guess)]
+    for guess in shown:
         if guess.kind == "weights":
             weights.setdefault(guess.description, []).append(guess.line)
         elif not (metrics[1:] and _is_metric(guess)):
@@ -116,6 +117,14 @@ def guesses(plan: Plan) -> Iterator[str]:
         yield f"{_places(lines)}: {description}"
 
 
+def _could_change_the_answer(guess: Guess, plan: Plan) -> bool:
+    """A size could, and so could a condition or a count that the user's own code reads."""
+    if guess.kind != "value":
+        return guess.kind == "size"
+    steers = re.match(r"an unknown (bool|int)\w* read as", guess.description)
+    return plan.verdict is Verdict.FAILED or bool(steers and guess.origin == guess.line)
+
+
 def _is_metric(guess: Guess) -> bool:
     """A single number. A bool is a condition, which may have changed the program's course."""
     return bool(re.match(r"an unknown (?!bool)\w+ (read as|tensor \[1?\])", guess.description))
@@ -127,21 +136,24 @@ def _places(lines: Sequence[Frame]) -> str:
     return listing(names[:_LISTED_PLACES] + more)
 
 
-def notes(plan: Plan) -> Iterator[str]:
+def notes(plan: Plan) -> list[str]:
+    return [*remarks(plan), *file_notes(plan)]
+
+
+def remarks(plan: Plan) -> Iterator[str]:
     yield from (note.text for note in plan.notes if note.code != _OFFLOADED)
     for line in plan.compiled_at:
         yield f"torch.compile at {place(line)} ran eagerly. Compiled code needs other amounts."
     if any(device.history_is_cut for device in plan.devices):
-        yield "The run was too long to record whole: the lines above are from its first part."
+        yield "The run was too long to record whole: the holders are from its first part."
     for device in plan.devices:
         if device.growth_bytes_per_step and plan.stop.reason == "exit":
             yield f"Memory grew by {size(device.growth_bytes_per_step)} a step, up to the end."
     if plan.withheld:
         yield f"Nothing was uploaded. These calls did nothing: {', '.join(plan.withheld)}."
-    yield from _file_notes(plan)
 
 
-def _file_notes(plan: Plan) -> Iterator[str]:
+def file_notes(plan: Plan) -> Iterator[str]:
     files = plan.files
     if dropped := sorted((*files.removed, *files.unchanged), key=_is_out_of_sight):
         yield (

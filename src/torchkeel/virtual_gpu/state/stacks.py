@@ -67,8 +67,9 @@ def line_of_thread(native_id: int) -> Frame | None:
     threads = {thread.native_id: thread for thread in threading.enumerate()}
     thread = threads.get(native_id, threading.main_thread())
     frames = map(_describe, _walk(sys._current_frames().get(thread.ident or 0)))
-    theirs = (frame for frame in frames if not frame.filename.startswith(_OURS))
-    return next((frame for frame in theirs if owner_of(frame) is Owner.USER), None)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_OURS)]
+    owners = (Owner.USER, Owner.LIBRARY)  # under a framework's launcher, no line is the user's
+    return next((frame for owner in owners for frame in theirs if owner_of(frame) is owner), None)
 
 
 @functools.cache

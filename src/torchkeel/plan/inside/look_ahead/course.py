@@ -71,8 +71,8 @@ class Course:
         self._spent_loop: ast.AST | None = None
         self._first_call: Any = None
         self._kernels, self._busy_at = 0, time.monotonic()
-        self._told_at = self._busy_at
-        self._pid = os.getpid()
+        self._told_at = self._checked_at = self._busy_at
+        self.pid = os.getpid()
 
     def install(self) -> None:
         self._gpu.on_overflow(self._note_overflow)
@@ -110,15 +110,16 @@ class Course:
                 tell(f"still planning, after {steps}{f', at {place(line)}' if line else ''}")
         if kernels > _KERNELS * max(coverage.look_ahead_seconds, 1):
             return True
-        if not coverage.has_skipped:
+        if not coverage.has_skipped or now < self._checked_at + 1:
             return False
+        self._checked_at = now
         memory = psutil.virtual_memory()
         is_idle = now - self._busy_at > max(
             _IDLE_SECONDS * coverage.look_ahead_seconds, _MIN_IDLE_SECONDS
         )
         return is_idle or memory.available < _MIN_FREE_RAM * memory.total
 
-    def result(self, *, is_cut_off: bool) -> Coverage:
+    def result(self) -> Coverage:
         run = self._run
         coverage = copy.copy(run.coverage)
         coverage.gaps = [*coverage.gaps, *self._branches.gaps(), *run.lossy_gaps()]
@@ -243,7 +244,7 @@ class Course:
             return
         if isinstance(spent, ast.While) and not has_an_exit(spent):
             return
-        if os.getpid() != self._pid:  # a fork has its parent's stack, but not its future
+        if os.getpid() != self.pid:  # a fork has its parent's stack, but not its future
             return
         for tracer in list(self._tracers.values()):
             yield from (loop.line for loop in reversed(tracer.loops) if loop.head is not spent)
