@@ -19,7 +19,7 @@ def _show(kind: type[BaseException], error: BaseException, trace: TracebackType 
     report, hidden = traceback.TracebackException(kind, error, trace), 0
     link: traceback.TracebackException | None = report
     while link is not None:
-        kept = _worth_showing(link.stack)
+        kept = _worth_showing(link.stack) or (link.stack[-1:] if link is report else [])
         hidden += len(link.stack) - len(kept)
         link.stack[:] = kept
         link = link.__cause__ or link.__context__
@@ -33,4 +33,4 @@ def _worth_showing(stack: traceback.StackSummary) -> list[traceback.FrameSummary
     users = [at for at, owner in enumerate(owners) if owner is Owner.USER]
     inner = range(max(users, default=-1) + 1, len(stack))
     libraries = [at for at in inner if owners[at] is Owner.LIBRARY][-_LIBRARY_FRAMES:]
-    return [stack[at] for at in (*users, *libraries)] or stack[-_LIBRARY_FRAMES:]
+    return [stack[at] for at in (*users, *libraries)]
