@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from mock_snapshot import FORWARD, MIB, RECORDED, TORCH, Gpu, stack
+from pages import PHONE, focused, tab_through
 from torchkeel.analysis.devices import analyse
 from torchkeel.base.sizes import format_size
 from torchkeel.report.html import write_html
@@ -14,6 +15,25 @@ from torchkeel.snapshots.parsing import from_dict
 
 def trained(**options):
     return Gpu().build_model().train(4, **options).snapshot()
+
+
+def fragmented():
+    gpu = Gpu(total=100)
+    gpu.free(gpu.allocate(60))
+    gpu.allocate(12, FORWARD)
+    gpu.allocate(50)
+    return gpu.snapshot()
+
+
+def on_three_streams():
+    gpu = Gpu()
+    for number, size in enumerate((12, 14, 16)):
+        gpu.allocate(size, stack(number + 1), stream=0x55D0C8A3B200 + 16 * number)
+    return gpu.snapshot()
+
+
+def event(page):
+    return int(page.inner_text("#moment-text").rpartition("event ")[2].replace(",", ""))
 
 
 def column(page, number):
@@ -89,7 +109,7 @@ def test_any_moment_can_be_shown_and_agrees_with_the_analysis(show, make):
         page.click("#timeline", position={"x": x, "y": 100})
         page.keyboard.press("ArrowLeft")
         text = page.inner_text("#moment-text")
-        moment = device.moment_at(int(text.rpartition("event ")[2].replace(",", "")))
+        moment = device.moment_at(event(page))
         sizes = map(format_size, (moment.allocated_bytes, moment.reserved_bytes))
         assert text.startswith("{} allocated of {} reserved".format(*sizes))
         assert column(page, 5) == [format_size(holder.bytes) for holder in moment.holders]
@@ -131,13 +151,12 @@ def test_the_table_sorts_filters_and_opens(show):
 
 
 def test_the_map_shows_why_memory_ran_out(show):
-    gpu = Gpu(total=100)
-    gpu.free(gpu.allocate(60))
-    gpu.allocate(12, FORWARD)
-    gpu.allocate(50)
-    page = show(gpu.snapshot())
+    page = show(fragmented())
     expect(page.locator(".problem h3")).to_contain_text("Out of memory: fragmentation")
-    page.click("#moment-choice >> text=Out of memory")
+    expect(page.locator(".problem code")).to_have_text("torchkeel replay --tune")
+    page.click(".problem >> text=Inspect")
+    expect(page.locator("#segments")).to_be_focused()
+    expect(page.locator("#segments")).to_be_in_viewport(ratio=0.99)
     expect(page.locator("[data-state=fragmented]")).to_have_text("48.0 MiB")
     size = page.locator("#segments").bounding_box()
     painted = pixels(page, "#segments", "activations") / (size["width"] * size["height"])
@@ -145,6 +164,9 @@ def test_the_map_shows_why_memory_ran_out(show):
     page.hover("#segments", position={"x": 20, "y": 10})
     expect(page.locator("#tooltip")).to_contain_text("model.py:7 forward")
     expect(page.locator("#tooltip")).to_contain_text("on the default stream, in a segment")
+    for key, piece in (("End", "blocks48.0 MiB80%"), ("ArrowLeft", "activations12.0 MiB20%")):
+        page.keyboard.press(key)
+        expect(page.locator("#tooltip")).to_contain_text(piece)
 
 
 def test_a_rank_can_be_chosen_and_the_fullest_comes_first(show):
@@ -209,7 +231,7 @@ def test_a_failure_among_many_long_names_is_on_a_phones_first_screen(show):
     for rank, snapshot in enumerate(ranks):
         snapshot.source = f"/runs/{'a-long-name-' * 8}rank{rank}.pickle"
     page = show(*ranks)
-    page.set_viewport_size({"width": 390, "height": 700})
+    page.set_viewport_size(PHONE)
     for text in ("Out of memory:", "rank11.pickle", "train.py:1"):
         found = page.locator("#failure").get_by_text(text).first
         expect(found).to_be_in_viewport(ratio=0.99 if "train" not in text else 0.1)
@@ -239,6 +261,114 @@ def test_zoom_filter_and_focus_survive_a_change_of_view(show):
     page.wait_for_selector("body[data-ready='1']")
     expect(page.locator("#zoom-reset")).to_be_enabled()
     assert page.input_value("#filter") == "parameters"
+
+
+def test_another_snapshot_brings_its_own_peak_and_title(show):
+    short, long = Gpu().build_model().train(2).snapshot(), trained(leak=9)
+    short.source, long.source = "/runs/short.pickle", "/runs/long.pickle"
+    page = show(short, long)
+    assert page.title() == "long.pickle: memory report"
+    page.dblclick("#zoom-in")
+    page.select_option("#device", index=0)
+    page.wait_for_selector("body[data-ready='0']")
+    assert page.title() == "short.pickle: memory report"
+    expect(page.locator("#timeline")).to_have_attribute("data-view", f"0-{len(short.traces[0])}")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [trained(leak=0.5), fragmented(), on_three_streams()],
+        lambda: [on_three_streams()],
+        lambda: [from_dict(Gpu().build_model().data()["segments"])],
+        lambda: [Snapshot()],
+    ],
+    ids=["a failure among devices", "streams", "no trace", "empty"],
+)
+def test_tab_reaches_every_control_and_shows_it(show, make):
+    assert "filter" in tab_through(show(*make()))
+
+
+def test_a_row_answers_enter_and_space_and_leaves_other_keys_alone(show):
+    page = show(trained())
+    page.evaluate("addEventListener('keydown', (e) => e.defaultPrevented && taken.push(e.key))")
+    page.evaluate("taken = []")
+    page.click("#holders tbody tr")
+    for key in ("ArrowDown", "Control+c", "PageUp", "Enter", "Space", "Tab"):
+        page.keyboard.press(key)
+    assert page.evaluate("taken") == ["Enter", " "]
+    expect(page.locator(".stack button")).to_be_focused()
+    page.keyboard.press("Enter")
+    assert focused(page) == "timeline"
+
+
+def test_the_timelines_keys_cross_a_long_trace_and_reach_every_event(show):
+    snapshot = Gpu().build_model().train(100).snapshot()
+    page, [device] = show(snapshot), analyse(snapshot)
+    page.focus("#timeline")
+    stride = (device.event_count + 1) // 100
+    for key, tick in (
+        ("Home", 0),
+        ("ArrowRight", stride),
+        ("Shift+ArrowLeft", stride - 1),
+        ("Home", 0),
+        ("PageDown", device.step_ends[0]),
+        ("PageDown", device.step_ends[1]),
+        ("PageUp", device.step_ends[0]),
+        ("End", device.event_count),
+    ):
+        page.keyboard.press(key)
+        assert event(page) == tick, key
+    page.keyboard.press("+")
+    expect(page.locator("#zoom-reset")).to_be_enabled()
+
+
+def test_streams_can_be_told_apart_and_their_order_is_not_kept_for_lines(show):
+    page = show(on_three_streams())
+    page.click("#table-rows >> text=Blocks")
+    page.click("th >> text=Stream")
+    assert column(page, 4) == [f"stream 0x55d0c8a3b2{n}0" for n in range(3)]
+    is_cut = "cells => cells.some(cell => cell.scrollWidth > cell.clientWidth)"
+    assert not page.locator("#holders td").evaluate_all(is_cut)
+    page.click("#table-rows >> text=Lines")
+    assert column(page, 5) == ["16.0 MiB", "14.0 MiB", "12.0 MiB"]
+    expect(page.locator("th[aria-sort=descending]")).to_have_text("Held")
+    page.click("text=By stream")
+    areas = [pixels(page, "#segments", f"line-{stream}") for stream in range(3)]
+    assert [42 * area / sum(areas) for area in areas] == pytest.approx([12, 14, 16], abs=0.2)
+
+
+def test_the_filter_shows_only_the_bytes_that_match(show):
+    gpu, library = Gpu(), f"{TORCH}/../transformers"
+    gpu.build_model(stack(f"{TORCH}/nn/modules/linear.py:106:__init__", 2))
+    for size, inner in ((40, "activations.py:6:gelu"), (20, "loss.py:9:cross_entropy")):
+        gpu.allocate(size, stack(f"{library}/{inner}", f"{TORCH}/nn/modules/module.py:1:_call", 2))
+    page = show(gpu.snapshot())
+    for words, size in (("cross_entropy", 20), ("loss.py:9", 20), ("parameters", 26), ("", 86)):
+        page.fill("#filter", words)
+        assert column(page, 5) == [f"{size}.0 MiB"], words
+    page.fill("#filter", "gelu")
+    expect(page.locator("#matched")).to_have_text("40.0 MiB of 86.0 MiB match")
+
+
+def test_a_long_name_is_copied_whole_and_keeps_its_size_beside_it_on_a_phone(show):
+    gpu, name = Gpu(), "experiments/a_long_name_for_the_rank3_training_script.py"
+    gpu.allocate(12, stack(f"{name}:7:main"))
+    page = show(gpu.snapshot())
+    page.set_viewport_size(PHONE)
+    selected = "each => (getSelection().selectAllChildren(each), String(getSelection()))"
+    for part in ("#peak-lines .code", "#holders .code"):
+        assert page.locator(part).first.evaluate(selected) == f"{name}:7 main"
+    line, held = (page.locator(f"[data-title={t}]").bounding_box() for t in ("Line", "Held"))
+    assert line["y"] == held["y"]
+    assert line["x"] + line["width"] <= held["x"] <= PHONE["width"] - held["width"]
+    tab_through(page)
+
+
+def test_growth_too_small_to_change_the_total_is_not_said_to_raise_it(show):
+    card = show(trained(leak=0.001)).locator("#findings article", has_text="train.py:9")
+    expect(card).to_contain_text("One line grows by 1.50 KiB each step")
+    expect(card).to_contain_text("between steps stayed at about 78.0 MiB.")
 
 
 def test_two_fingers_zoom_the_timeline(show):

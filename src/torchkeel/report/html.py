@@ -64,13 +64,16 @@ def write_sections(
     sections: Sequence[Section], path: str | os.PathLike[str], opening: Opening | None = None
 ) -> None:
     """There may be no sections if there is an opening."""
+    devices = [section.data | {"label": section.label} for section in sections]
+    first = max(range(len(sections)), key=lambda n: sections[n].urgency, default=0)
     if opening is None:
-        source = os.path.basename(sections[0].data["source"])
-        title = f"{source}: memory report" if source else "Memory report"
-        opening = Opening("memory report", title, [])
+        for device in devices:
+            source = os.path.basename(device["source"])
+            device["title"] = f"{source}: memory report" if source else "Memory report"
+        opening = Opening("memory report", devices[first]["title"], [])
     data = {
-        "devices": [section.data | {"label": section.label} for section in sections],
-        "first": max(range(len(sections)), key=lambda n: sections[n].urgency, default=None),
+        "devices": devices,
+        "first": first,
         "kindNames": [wording.kind_name(kind) for kind in Kind],
     }
     page = Template(_asset("page.html")).substitute(

@@ -60,7 +60,6 @@ def device_data(device: DeviceAnalysis, findings: list[wording.Finding]) -> dict
         "stepName": wording.step_name(device),
         "stepsAreRecorded": device.step_source is StepSource.RECORDED,
         "stepEnds": device.step_ends,
-        "checkpoints": device.checkpoints,
         "runs": list(
             zip(device.phases.starts, device.phases.ends, device.phases.phases, strict=True)
         ),
@@ -84,7 +83,7 @@ def device_data(device: DeviceAnalysis, findings: list[wording.Finding]) -> dict
 
 def _finding(finding: wording.Finding, frames: dict[Frame | None, int]) -> dict[str, Any]:
     return {
-        **{name: getattr(finding, name) for name in ("level", "title", "text", "tick")},
+        **{name: getattr(finding, name) for name in ("level", "title", "text", "tick", "view")},
         "links": [(wording.place(site), frames.get(site)) for site in finding.growing_lines],
     }
 
@@ -96,7 +95,6 @@ def _last_failure(device: DeviceAnalysis, frames: dict[Frame | None, int]) -> di
     moment = device.out_of_memory[-1].moment
     return {
         "tick": moment.tick,
-        "when": wording.when(device, moment),
         "lines": [
             {
                 "site": frames.get(holder.site),

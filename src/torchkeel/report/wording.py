@@ -47,6 +47,7 @@ class Finding(NamedTuple):
     text: str
     tick: int | None = None  # the moment that it is about
     growing_lines: tuple[Frame | None, ...] = ()  # the text names each of them
+    view: str = "timeline"  # the part of the page that shows it
 
     @property
     def is_urgent(self) -> bool:
@@ -186,7 +187,8 @@ def _failure(device: DeviceAnalysis, failure: OutOfMemory) -> Finding:
     title, why = _explain(device, failure)
     if len(device.failures) > 1:
         why += f" This is the last of {len(device.failures):,} failures."
-    return Finding("problem", f"Out of memory: {title}", text + why, moment.tick)
+    view = "segments" if failure.cause is Cause.FRAGMENTATION else "timeline"
+    return Finding("problem", f"Out of memory: {title}", text + why, moment.tick, view=view)
 
 
 def _explain(device: DeviceAnalysis, failure: OutOfMemory) -> tuple[str, str]:
@@ -235,14 +237,17 @@ def growth_finding(device: DeviceAnalysis) -> Finding:
         return Finding("note", "No growth", text) if is_guess else Finding("fine", "No leak", text)
     named, rest = leaks[:_NAMED_LEAKS], leaks[_NAMED_LEAKS:]
     others = f"; and {count(len(rest), 'other line')}" if rest else ""
+    first, last = size(levels[1]), size(levels[-1])
+    change = f"stayed at about {last}" if first == last else f"went from {first} to {last}"
     text = (
         f"{'; '.join(_leak(leak, step) for leak in named)}{others}. From {step} 2 to {step} "
-        f"{len(levels):,}, the memory held between {step}s went from {size(levels[1])} to "
-        f"{size(levels[-1])}.{basis}"
+        f"{len(levels):,}, the memory held between {step}s {change}.{basis}"
     )
-    title = f"Memory grows by {size(growth.bytes_per_step)} a step"
+    rate = size(growth.bytes_per_step)
+    title = "Memory rises in a loop" if is_guess else f"Memory grows by {rate} a step"
+    if first == last or levels[-1] < levels[1]:
+        title = f"{'Some lines grow' if leaks[1:] else 'One line grows'} by {rate} each {step}"
     if is_guess:
-        title = "Memory rises in a loop"
         text += (
             " That is normal for a loop inside one forward pass. If the loop is over batches or "
             "requests, look for outputs that are stored."
@@ -277,7 +282,7 @@ def _fragmentation(device: DeviceAnalysis) -> Finding:
     title = (
         f"{share:.0%} of reserved memory is fragmented" if share >= 0.01 else "Little fragmentation"
     )
-    return Finding(level, title, text, moment.tick)
+    return Finding(level, title, text, moment.tick, view="segments")
 
 
 def _streams(device: DeviceAnalysis) -> list[Finding]:
@@ -288,7 +293,8 @@ def _streams(device: DeviceAnalysis) -> list[Finding]:
     if rest := list(held.values())[_NAMED_STREAMS:]:
         shares[_NAMED_STREAMS:] = [f"{size(sum(rest))} on {count(len(rest), 'other stream')}"]
     text = f"{peak_title(device)}: {', '.join(shares)}."
-    return [Finding("note", f"{len(held):,} streams hold memory", text, device.peak.tick)]
+    title = f"{len(held):,} streams hold memory"
+    return [Finding("note", title, text, device.peak.tick, view="segments")]
 
 
 def _gaps(device: DeviceAnalysis) -> list[Finding]:

@@ -11,6 +11,8 @@ const KINDS = [
   "unknown",
 ];
 
+const LINE_COLOURS = 8;
+
 const byId = (id) => document.getElementById(id);
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
@@ -26,7 +28,7 @@ function h(selector, attributes, ...children) {
   const element = document.createElement(tag);
   element.classList.add(...classes);
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element[name] = value;
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (value !== null) element.setAttribute(name, value);
   }
   return fill(element, children);
@@ -68,26 +70,23 @@ const fileLine = (frame) => (frame.file ? `${frame.short}:${frame.line}` : "");
 const placeText = (frame) =>
   frame ? `${fileLine(frame)} ${frame.name}`.trim() : "(no stack recorded)";
 
+/** One run of inline text, so that it can be copied and searched. The file wraps, and is never cut. */
 function place(frame) {
-  if (!frame?.file) return h(frame ? "span.code" : "span.quiet", {}, placeText(frame));
-  const name = h("span.quiet.clip.function", {}, ` ${frame.name}`);
-  return h("span.code.shortened", { title: frame.file }, shrinkable(fileLine(frame)), name);
+  if (!frame) return h("span.quiet", {}, placeText(frame));
+  const name = h(frame.file ? "span.quiet.clip.function" : "span.clip.function", {}, frame.name);
+  return h("span.code", { title: frame.file }, frame.file && `${fileLine(frame)} `, name);
 }
 
-/** Spans that lose a long name's middle where room is short, but never its rank or its end. */
-function shrinkable(name) {
-  const parts = name.split(/(rank[ _=-]?\d+|.{1,12}$)/iu);
-  return parts.map((part, index) => part && h(index % 2 ? "span.kept" : "span.clip", {}, part));
-}
-
-const shortened = (name) => h("span.shortened", { title: name }, shrinkable(name));
+/** The sentences mark commands with backticks. */
+const withCode = (text) =>
+  text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
 
 function swatch(name, shape = "") {
   return h(`i.swatch${shape}`, { style: `background: var(--${name}); color: var(--${name})` });
 }
 
-const entry = (name, label, shape) =>
-  h("span.entry", {}, swatch(name, shape), h("span.clip", {}, label));
+const entry = (name, label, shape) => h("span.entry", {}, swatch(name, shape), h("span", {}, label));
+const streamColour = (stream) => `line-${stream % LINE_COLOURS}`;
 
 /** A bar divided by kind, in which `whole` bytes would fill the width. */
 function kindBar(kinds, whole) {
@@ -99,7 +98,7 @@ function kindBar(kinds, whole) {
 
 function amountCells(label, bytes, whole) {
   const share = h("span.number.quiet", {}, whole ? formatShare(bytes, whole) : "");
-  return [h("span.clip", {}, label), h("b.number", {}, formatSize(bytes)), share];
+  return [h("span", {}, label), h("b.number", {}, formatSize(bytes)), share];
 }
 
 const amount = (...cells) => h("div.amount", {}, amountCells(...cells));
@@ -120,6 +119,19 @@ function offerChoice(element, options, chosen, onChoose) {
     return h("button", { "aria-pressed": value === chosen, onclick }, label);
   };
   fill(element, Object.entries(options).map(button));
+}
+
+/** Answers the named keys. All others, and the browser's shortcuts, keep their usual meaning. */
+const keys = (actions) => (event) => {
+  if (!actions[event.key] || event.ctrlKey || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  actions[event.key](event);
+};
+
+/** Takes the eye and the keyboard to a view. */
+function goTo(id) {
+  byId(id).focus({ preventScroll: true });
+  byId(id).closest(".card").scrollIntoView({ behavior: "smooth" });
 }
 
 function showTooltip(event, ...children) {

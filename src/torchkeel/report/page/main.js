@@ -11,9 +11,13 @@ async function showDevice(index) {
   if (latestChoice !== index) return;
   document.querySelector("main").hidden = false;
   byId("history").hidden = !trace.lastTick;
+  if (trace.device.title) document.title = trace.device.title;
 
-  const zoomed = timeline?.window;
+  const before = timeline;
   timeline = new Timeline(trace, showMoment);
+  // The ranks of one job have the same events, so the zoom is kept for comparing them.
+  if (before?.trace.lastTick === trace.lastTick && !before.byTime)
+    timeline.setView(before.from, before.span);
   const map = new SegmentMap(trace);
   const views = [new Flame(trace), new HolderTable(trace, followLine), map];
 
@@ -24,22 +28,20 @@ async function showDevice(index) {
     for (const view of views) view.show(moment);
   }
 
-  function inspect(tick) {
+  function inspect({ tick, view }) {
     showMoment(tick);
-    byId(trace.lastTick ? "history" : "map").scrollIntoView({ behavior: "smooth" });
+    goTo(trace.lastTick ? view : "segments");
   }
 
   function inspectFailure(site) {
-    inspect(trace.device.failure.tick);
-    if (site !== undefined) followLine(site);
+    if (site === undefined) return inspect(trace.device.findings[0]);
+    showMoment(trace.device.failure.tick);
+    followLine(site);
   }
 
   function followLine(site) {
     timeline.follow(site);
-    byId(trace.lastTick ? "history" : "holders").scrollIntoView({
-      behavior: "smooth",
-      block: "center",
-    });
+    goTo(trace.lastTick ? "timeline" : "filter");
   }
 
   // The failure may be another device's than the chosen one.
@@ -52,7 +54,6 @@ async function showDevice(index) {
   showAnswer(trace, followLine);
   showFindings(trace.device, inspect, followLine);
   showMoment(trace.peak.tick);
-  if (zoomed) timeline.window = zoomed;
   window.onresize = darkMode.onchange = () => {
     timeline.draw();
     map.draw();
@@ -75,6 +76,15 @@ function showMomentBar(trace, { tick, bytes, reserved }, onMoment) {
     ` of ${formatSize(reserved)} reserved`,
     h("span.quiet", {}, `\u2003${trace.describe(tick)}`),
   ]);
+}
+
+for (const button of document.querySelectorAll(".copyable button")) {
+  button.hidden = !navigator.clipboard; // a click still selects the text
+  button.onclick = async () => {
+    await navigator.clipboard.writeText(button.previousSibling.textContent);
+    button.textContent = "Copied";
+  };
+  button.onblur = () => (button.textContent = "Copy");
 }
 
 const darkMode = matchMedia("(prefers-color-scheme: dark)");

@@ -15,6 +15,10 @@ function roundStep(span, count) {
   return power * [1, 2, 5, 10].find((factor) => span / (power * factor) <= count);
 }
 
+/** A plan's limit is what the card has left beside its allowances. The verdict has those figures. */
+const limitName = ({ isPlan, limit }) =>
+  isPlan ? "the card's room for tensors" : `limit ${formatSize(limit)}`;
+
 class Plot {
   constructor(timeline, floor) {
     Object.assign(this, {
@@ -137,7 +141,7 @@ class Plot {
   #limit() {
     const { limit } = this;
     if (!limit) return;
-    const label = `limit ${formatSize(limit)}`;
+    const label = limitName(this.trace.device);
     if (limit > this.ceiling)
       return this.#text("problem", `\u2191 ${label}`, MARGIN.left + 4, MARGIN.top, "left");
     const y = Math.round(this.y(limit)) + 0.5;

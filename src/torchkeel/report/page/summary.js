@@ -7,7 +7,7 @@ function showFailure(device, onInspect) {
   byId("failure").hidden = !device;
   if (!device) return;
   const { label, failure, findings, frames } = device;
-  fill(byId("failure-device"), [h("span.kept", {}, "Out of memory: "), shortened(label)]);
+  byId("failure-device").textContent = `Out of memory: ${label}`;
   const problems = findings.filter(({ level }) => level === "problem");
   fill(
     byId("failure-findings"),
@@ -56,7 +56,7 @@ function showDevices(devices, chosen, onChoose) {
     return h(
       "button",
       { "aria-pressed": index === chosen, onclick: () => onChoose(index) },
-      shortened(device.label),
+      h("span", {}, device.label),
       h("span", {}, bar),
       h("b.number", {}, formatSize(sum(device.peak.kinds))),
       worst && h("span.worst", { style: `color: var(--${worst.level})` }, worst.title),
@@ -67,7 +67,7 @@ function showDevices(devices, chosen, onChoose) {
 
 function showAnswer(trace, onLine) {
   const { device, peak } = trace;
-  fill(byId("source"), [shortened(device.source)]);
+  fill(byId("source"), [h("bdi", { title: device.source }, device.source)]);
   byId("peak-title").textContent = device.peak.title;
   byId("peak-size").textContent = formatSize(peak.bytes);
   byId("peak-when").textContent = device.peak.when;
@@ -88,19 +88,19 @@ function showAnswer(trace, onLine) {
 }
 
 function factsOf({ device, allocated, lastTick, times, peak }) {
-  // A plan's headroom stands in its verdict, which also counts the memory outside the allocator.
-  const hasHeadroom =
-    !device.isPlan && device.limit >= device.peakReserved && !device.failures.length;
+  // A plan's verdict has the card's memory and the headroom, with what lies outside the allocator.
+  const limit = !device.isPlan && device.limit;
+  const hasHeadroom = limit >= device.peakReserved && !device.failures.length;
   return {
     [lastTick ? "Peak reserved" : "Reserved"]: formatSize(device.peakReserved),
-    Limit: device.limit && formatSize(device.limit),
-    Headroom: device.limit && hasHeadroom && formatSize(device.limit - device.peakReserved),
+    Limit: limit && formatSize(limit),
+    Headroom: limit && hasHeadroom && formatSize(limit - device.peakReserved),
     "Allocated at the end": lastTick && formatSize(allocated[lastTick]),
     [lastTick ? "Blocks at the peak" : "Blocks"]: formatNumber(peak.blocks.length),
     [device.stepsAreRecorded ? "Steps" : `Inferred ${device.stepName}s`]:
       device.stepEnds.length && formatNumber(device.stepEnds.length),
     Events: lastTick && formatNumber(lastTick),
-    [device.isPlan ? "Predicted duration" : "Duration"]: times && formatTime(times[lastTick]),
+    Duration: !device.isPlan && times && formatTime(times[lastTick]),
   };
 }
 
@@ -114,7 +114,7 @@ function showFindings({ findings, frames }, onMoment, onLine) {
   );
 }
 
-function findingCard({ level, title, text, tick, links }, onMoment, link) {
+function findingCard({ level, title, text, tick, view, links }, onMoment, link) {
   // The lines that the text names become links, in the order in which it names them.
   const parts = [text];
   for (const each of links) {
@@ -130,8 +130,8 @@ function findingCard({ level, title, text, tick, links }, onMoment, link) {
       {},
       swatch(level),
       title,
-      tick !== null && h("button.link", { onclick: () => onMoment(tick) }, "Inspect"),
+      tick !== null && h("button.link", { onclick: () => onMoment({ tick, view }) }, "Inspect"),
     ),
-    h("p", {}, parts),
+    h("p", {}, parts.map((part) => (part instanceof Node ? part : withCode(part)))),
   );
 }

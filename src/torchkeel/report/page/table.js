@@ -2,10 +2,11 @@
 
 const FIRST_ROWS = 15;
 const MORE_ROWS = 200;
+const LARGEST_FIRST = { column: "Held", sign: -1 };
 
 class HolderTable {
   unit = "line";
-  order = { column: "Held", sign: -1 };
+  order = LARGEST_FIRST;
 
   constructor(trace, onLine) {
     Object.assign(this, { trace, onLine });
@@ -23,7 +24,7 @@ class HolderTable {
         this.show(this.moment);
       },
     );
-    byId("filter").oninput = () => this.#render(FIRST_ROWS);
+    byId("filter").oninput = () => this.show(this.moment);
   }
 
   show(moment) {
@@ -45,7 +46,12 @@ class HolderTable {
       if (this.unit === "call") return calls.map((call) => ({ site, through: call.key, ...call }));
       return { site, through: calls[0].key, otherCalls: calls.length - 1, blocks, ...line };
     };
-    this.rows = moment.lines.flatMap(rowsOf);
+    // Blocks are filtered before they are grouped, so a row has only the bytes that match.
+    const wanted = searchWords(byId("filter").value);
+    const blocks = wanted.length ? moment.blocks.filter(this.#matcher(wanted)) : moment.blocks;
+    this.rows = trace.group(blocks, (origin) => origin.site).flatMap(rowsOf);
+    const [part, whole] = [trace.tally(blocks).bytes, moment.bytes].map(formatSize);
+    byId("matched").textContent = wanted.length ? `${part} of ${whole} match` : "";
     this.#render(FIRST_ROWS);
   }
 
@@ -54,16 +60,20 @@ class HolderTable {
     const largest = this.rows.reduce((most, { bytes }) => Math.max(most, bytes), 0);
     const kind = (row) => indexOfMax(row.kinds);
     const offset = (row) => trace.offset[row.blocks[0]];
-    const stream = (row) => trace.device.streams[trace.stream[row.blocks[0]]];
+    const stream = (row) => trace.stream[row.blocks[0]];
     const module = (row) => row.module ?? "";
     const through = ({ through, otherCalls }) =>
       through && [place(through), otherCalls && h("span.quiet", {}, ` +${otherCalls}`)];
     const last =
       this.unit === "block"
         ? {
-            Stream: { width: 130, key: stream, cell: stream },
+            Stream: {
+              width: 220,
+              key: stream,
+              cell: (row) => entry(streamColour(stream(row)), trace.device.streams[stream(row)]),
+            },
             Address: {
-              width: 160,
+              width: 146,
               isNumber: true,
               key: offset,
               cell: (row) => h("span.code", {}, trace.addressOf(offset(row))),
@@ -83,7 +93,7 @@ class HolderTable {
         ? { Module: { key: module, cell: module } }
         : { Through: { key: (row) => sortable(row.through), cell: through } }),
       Kind: {
-        width: 150,
+        width: 170,
         key: (row) => kindName(kind(row)),
         cell: (row) => entry(KINDS[kind(row)], kindName(kind(row))),
       },
@@ -100,16 +110,15 @@ class HolderTable {
         key: (row) => row.bytes,
         cell: (row) => formatShare(row.bytes, moment.bytes),
       },
-      "": { width: 120, cell: (row) => kindBar(row.kinds, largest) },
+      "": { width: this.unit === "block" ? 60 : 120, cell: (row) => kindBar(row.kinds, largest) },
     };
   }
 
   #render(count) {
     const columns = this.#columns();
-    const { key } = columns[this.order.column] ?? columns.Held;
-    const wanted = searchWords(byId("filter").value);
+    if (!columns[this.order.column]) this.order = LARGEST_FIRST;
+    const { key } = columns[this.order.column];
     const rows = this.rows
-      .filter((row) => !wanted.length || this.#matches(row, wanted))
       .map((row) => [key(row), row])
       .sort(([a], [b]) => this.order.sign * ((a > b) - (a < b)));
     fill(byId("holders"), [
@@ -125,12 +134,12 @@ class HolderTable {
       h(
         "tbody",
         {},
-        rows.slice(0, count).map(([, row]) => this.#row(row, Object.values(columns))),
+        rows.slice(0, count).map(([, row]) => this.#row(row, Object.entries(columns))),
         !rows.length &&
           h(
             "tr",
             {},
-            h("td.empty", { colspan: 8 }, wanted.length ? "Nothing matches." : "Nothing is allocated."),
+            h("td.empty", { colspan: 8 }, this.moment.bytes ? "Nothing matches." : "Nothing is allocated."),
           ),
       ),
     ]);
@@ -144,21 +153,26 @@ class HolderTable {
     });
   }
 
-  #matches({ site, through, module, kinds, blocks }, wanted) {
+  /** Tests a block's kind, stream and module, its line, and all that the line calls. */
+  #matcher(wanted) {
     const { trace } = this;
-    const places = [site, through].map((frame) => frame && `${frame.file}:${frame.line} ${frame.name}`);
-    const words = searchWords(
-      [
-        ...places,
-        placeText(site),
-        module,
-        ...kinds.map((bytes, kind) => (bytes ? kindName(kind) : "")),
-        this.unit === "block" ? trace.device.streams[trace.stream[blocks[0]]] : "",
-      ].join(" "),
-    );
+    // A kind's name means that kind, and not a file such as activations.py.
+    const kind = report.kindNames.findIndex((name) => `${searchWords(name)}` === `${wanted}`);
+    if (kind >= 0) return (block) => trace.kind[block] === kind;
+    const hasFolder = wanted.some((word) => word.includes("/"));
+    const textOf = (frame) => `${placeText(frame)} ${hasFolder && frame ? `${frame.file}:${frame.line}` : ""}`;
     // Line 4 is not line 42.
     const has = (word) => (each) => (/:\d+$/.test(word) ? each.endsWith(word) : each.includes(word));
-    return wanted.every((word) => words.some(has(word)));
+    const matches = (block) => {
+      const { site, through, module, path } = trace.originOf(block);
+      const frames = [site, through ?? site, ...path.slice(path.lastIndexOf(site))];
+      const about = [module, kindName(trace.kind[block]), trace.device.streams[trace.stream[block]]];
+      const words = searchWords([...frames.map(textOf), ...about].join(" "));
+      return wanted.every((word) => words.some(has(word)));
+    };
+    const known = {};
+    return (block) =>
+      (known[[trace.origin[block], trace.kind[block], trace.stream[block]]] ??= matches(block));
   }
 
   #header(name, { width, isNumber, key }, count) {
@@ -188,15 +202,13 @@ class HolderTable {
       const [list, site] = [stack.querySelector("ol"), stack.querySelector(".site")];
       if (site) list.scrollTop = site.offsetTop - list.clientHeight / 2;
     };
-    const attributes = {
-      tabindex: 0,
-      onclick: toggle,
-      onkeydown: ({ key }) => key === "Enter" && toggle(),
-    };
+    const onkeydown = keys({ Enter: toggle, " ": toggle });
     const element = h(
       "tr",
-      attributes,
-      columns.map(({ isNumber, cell }) => h(isNumber ? "td.number" : "td.clip", {}, cell(row))),
+      { tabindex: 0, "aria-expanded": false, onclick: toggle, onkeydown },
+      columns.map(([name, { isNumber, cell }]) =>
+        h(isNumber ? "td.number" : "td", { "data-title": name }, cell(row)),
+      ),
     );
     return element;
   }

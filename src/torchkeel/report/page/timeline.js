@@ -1,7 +1,7 @@
 // The timeline: what it shows, and how it answers the mouse and fingers. plot.js draws it.
 // Each column of pixels shows the fullest tick that falls in it, so no peak is lost at any zoom.
 
-const COLOURED_LINES = 8;
+const KEY_PRESSES = 100; // to cross the view
 const MIN_DRAG = 5;
 const MIN_STEP_PIXELS = 12;
 
@@ -31,15 +31,6 @@ class Timeline {
     this.colourBy(colouring);
   }
 
-  /** The part that shows, as shares of the whole, so that another device can show the same. */
-  get window() {
-    return [this.from / this.extent, this.span / this.extent];
-  }
-
-  set window([from, span]) {
-    this.setView(from * this.extent, span * this.extent);
-  }
-
   colourBy(by) {
     const { trace } = this;
     this.isFollowing = false;
@@ -49,7 +40,7 @@ class Timeline {
       layers.unshift(layers.pop());
       return this.#setLayers(layers, (block) => (trace.kind[block] + 1) % KINDS.length);
     }
-    this.#colourLines(trace.peak.lines.slice(0, COLOURED_LINES).map(({ key }) => key));
+    this.#colourLines(trace.peak.lines.slice(0, LINE_COLOURS).map(({ key }) => key));
   }
 
   /** Shows one line's memory alone, since a leak may be tiny beside the rest. */
@@ -84,7 +75,7 @@ class Timeline {
         ? h("span", {}, "alone, at its own scale. Choose By kind or By line to see all memory.")
         : [
             entry("reserved", "reserved", ".rule"),
-            this.trace.device.limit && entry("problem", "limit", ".rule.dashed"),
+            this.trace.device.limit && entry("problem", limitName(this.trace.device), ".rule.dashed"),
           ],
     ]);
     this.draw();
@@ -211,13 +202,29 @@ class Timeline {
     };
     canvas.onpointerleave = hideTooltip;
     canvas.onwheel = (event) => this.#scroll(event, this.#positionAt(columnOf(event)));
-    canvas.onkeydown = ({ key }) => {
-      const stride = { ArrowLeft: -1, ArrowRight: 1 }[key];
-      if (stride) this.onMoment(clamp(this.tick + stride, 0, this.trace.lastTick));
-    };
     canvas.ondblclick = byId("zoom-reset").onclick = () => this.setView(0, this.extent);
+    const { lastTick, device } = this.trace;
+    canvas.onkeydown = keys({
+      ArrowLeft: (event) => this.#move(-1, event),
+      ArrowRight: (event) => this.#move(1, event),
+      PageUp: () => this.onMoment(device.stepEnds.findLast((end) => end < this.tick) ?? 0),
+      PageDown: () => this.onMoment(device.stepEnds.find((end) => end > this.tick) ?? lastTick),
+      Home: () => this.onMoment(0),
+      End: () => this.onMoment(lastTick),
+      "+": () => this.zoom(1 / 2),
+      "=": () => this.zoom(1 / 2),
+      "-": () => this.zoom(2),
+    });
     byId("zoom-in").onclick = () => this.zoom(1 / 2);
     byId("zoom-out").onclick = () => this.zoom(2);
+  }
+
+  /** By a share of the view, so that zooming in makes the keys finer. With Shift, by one event. */
+  #move(sign, { shiftKey }) {
+    const tick = Math.min(this.tick, this.trace.lastTick);
+    const far = this.tickAt(this.positionOf(tick) + (sign * this.span) / KEY_PRESSES);
+    const stride = shiftKey ? 1 : Math.max(1, sign * (far - tick));
+    this.onMoment(clamp(tick + sign * stride, 0, this.trace.lastTick));
   }
 
   #pinch(moved, column) {

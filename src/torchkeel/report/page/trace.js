@@ -165,7 +165,7 @@ class Trace {
     const pieces = [];
     let reached = segment.start;
     const extendTo = (end, state, block) => {
-      if (end > reached) pieces.push({ start: reached, end: (reached = end), state, block });
+      if (end > reached) pieces.push({ start: reached, end: (reached = end), state, block, segment });
     };
     const freeUpTo = (end) => {
       const edge = (round, offset) => segment.start + round((offset - segment.start) / page) * page;
