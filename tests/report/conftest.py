@@ -31,7 +31,7 @@ def show(browser, tmp_path):
         if snapshots:
             write_html(snapshots, path)
         page.goto(path.as_uri())
-        page.wait_for_selector("body[data-ready]" if snapshots else "#verdict")
+        page.wait_for_selector("body[data-ready], body:has(#device[hidden])")
         return page
 
     yield show

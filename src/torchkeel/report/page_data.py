@@ -27,6 +27,12 @@ _KIND_NUMBERS = {kind: number for number, kind in enumerate(Kind)}
 _origin_and_module = attrgetter("origin", "module")
 
 
+def ran_out_at_peak(device: DeviceAnalysis) -> bool:
+    """Whether a plan's peak and its failure are one moment, which its page then shows once."""
+    held = [each.moment.allocated_bytes for each in device.out_of_memory[-1:]]
+    return device.is_plan and held == [device.peak_allocated_bytes]
+
+
 def device_data(device: DeviceAnalysis, findings: list[wording.Finding]) -> dict[str, Any]:
     lifetimes = device.lifetimes
     # A peak that has left the trace is given a tick of its own, after all the others.
@@ -40,6 +46,7 @@ def device_data(device: DeviceAnalysis, findings: list[wording.Finding]) -> dict
     addresses = list(map(attrgetter("address"), allocations))
     # Offsets, because JavaScript's numbers have only 53 bits.
     base = min([*addresses, *(each.address for each in lifetimes.reservations)], default=0)
+    has_problem = any(finding.level == "problem" for finding in findings)
     return {
         "source": printable(device.source),
         "events": device.event_count,
@@ -49,14 +56,14 @@ def device_data(device: DeviceAnalysis, findings: list[wording.Finding]) -> dict
         "peakReserved": device.peak_reserved_bytes,
         "peak": {
             "tick": peak_tick,
-            "title": wording.peak_title(device),
+            "title": "When it ran out" if ran_out_at_peak(device) else wording.peak_title(device),
             "when": wording.when(device, device.peak),
             "kinds": list(device.peak.kinds.values()),
             "reserved": device.peak.reserved_bytes,
         },
         "findings": [_finding(finding, frames) for finding in findings],
         "failures": [tick for tick, _ in device.failures],
-        "failure": _last_failure(device, frames),
+        "failure": _last_failure(device, frames) if has_problem else None,
         "stepName": wording.step_name(device),
         "stepsAreRecorded": device.step_source is StepSource.RECORDED,
         "stepEnds": device.step_ends,
@@ -73,7 +80,8 @@ def device_data(device: DeviceAnalysis, findings: list[wording.Finding]) -> dict
             for r in lifetimes.reservations
         ],
         "columns": {
-            "gaps": _pack(_gaps_between(device.times_us)),
+            # A plan's times are not the card's.
+            "gaps": _pack([] if device.is_plan else _gaps_between(device.times_us)),
             "offset": _pack([address - base for address in addresses]),
             "stream": _pack([streams[each.stream] for each in allocations]),
             **_allocation_columns(allocations, origins),
@@ -88,10 +96,8 @@ def _finding(finding: wording.Finding, frames: dict[Frame | None, int]) -> dict[
     }
 
 
-def _last_failure(device: DeviceAnalysis, frames: dict[Frame | None, int]) -> dict[str, Any] | None:
+def _last_failure(device: DeviceAnalysis, frames: dict[Frame | None, int]) -> dict[str, Any]:
     """The page shows it first, even while another device is chosen."""
-    if not device.failures:
-        return None
     moment = device.out_of_memory[-1].moment
     return {
         "tick": moment.tick,

@@ -177,13 +177,18 @@ def findings(device: DeviceAnalysis) -> list[Finding]:
     return sorted(found, key=lambda f: ["problem", "warning", "fine", "note"].index(f.level))
 
 
+def refused_request(device: DeviceAnalysis, failure: OutOfMemory) -> str:
+    """'train.py:7 in main asked for 2 GiB in forward, with 20 GiB'"""
+    return (
+        f"{place(failure.site) if failure.site else 'The program'} asked for "
+        f"{size(failure.requested_bytes)} {when(device, failure.moment)}, with "
+        f"{size(failure.moment.allocated_bytes)}"
+    )
+
+
 def _failure(device: DeviceAnalysis, failure: OutOfMemory) -> Finding:
     moment = failure.moment
-    text = (
-        f"{place(failure.site) if failure.site else 'The program'} asked for "
-        f"{size(failure.requested_bytes)} {when(device, moment)}, with "
-        f"{size(moment.allocated_bytes)} of {size(failure.capacity_bytes)} in use. "
-    )
+    text = f"{refused_request(device, failure)} of {size(failure.capacity_bytes)} in use. "
     title, why = _explain(device, failure)
     if len(device.failures) > 1:
         why += f" This is the last of {len(device.failures):,} failures."

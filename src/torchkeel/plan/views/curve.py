@@ -35,16 +35,17 @@ def curve(row: Row, name: str) -> Element:
         element("text", name, x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 4, text_anchor="middle"),
     ]
     labelled: list[int] = []
+    marks: list[Element] = []  # the answer's is drawn last, over its neighbours
     for trial in sorted(row.trials, key=lambda each: each.value != row.largest):
         at, colour = x(trial.value), f"var(--{_LEVELS.get(trial.fit, 'note')})"
         needed = format_size(trial.needed_bytes) if trial.needed_bytes else "peak not reached"
         tooltip = element("title", f"{name} = {trial.value:,}: {needed}")
         style = f"stroke: {colour}; fill: {colour if trial.needed_bytes else 'var(--card)'}"
         height = y(trial.needed_bytes or (0 if trial.fit is Fit.REJECTED else total))
-        shapes.append(element("circle", tooltip, cx=at, cy=height, r=4, style=style))
+        marks.insert(0, element("circle", tooltip, cx=at, cy=height, r=4, style=style))
         if all(abs(at - other) >= _LABEL_WIDTH for other in labelled):
             labelled.append(at)
             label = f"{trial.value:,}"
             shapes.append(element("text", label, x=at, y=_FLOOR + 18, text_anchor="middle"))
     box, description = f"0 0 {_WIDTH} {_HEIGHT}", f"Memory needed for each value of {name}"
-    return element("svg", *shapes, viewBox=box, role="img", aria_label=description)
+    return element("svg", *shapes, *marks, viewBox=box, role="img", aria_label=description)

@@ -87,12 +87,17 @@ def rows(plan: Plan) -> Iterator[tuple[str, ...]]:
         )
 
 
-def instructions(plan: Plan) -> Iterator[str]:
-    """For those that have room, or else the nearest. These lines must not be broken."""
-    remedies = plan.remedies or ()
-    for number, remedy in enumerate(remedies, 1):
+def worth_making(plan: Plan) -> Iterator[tuple[int, Remedy]]:
+    """Those that have room, or else the nearest, with their numbers."""
+    for number, remedy in enumerate(plan.remedies or (), 1):
         if remedy.has_room or (number == 1 and not remedy.failure):
-            yield from (f"{'' if n else number:>2}  {line}" for n, line in enumerate(remedy.how))
+            yield number, remedy
+
+
+def instructions(plan: Plan) -> Iterator[str]:
+    """These lines must not be broken."""
+    for number, remedy in worth_making(plan):
+        yield from (f"{'' if n else number:>2}  {line}" for n, line in enumerate(remedy.how))
 
 
 def conclusion(plan: Plan) -> Iterator[str]:

@@ -77,16 +77,16 @@ def _comparison(search: Search) -> Iterator[str]:
     if not fastest or len(search.rows) == 1:
         return
     if fastest.row.plan.lone_server:
-        yield f"Of the rows that keep up, {label(fastest.row)} answers fastest."
+        yield f"Of the rows that keep up, {setting(search, fastest.row)} answers fastest."
         if cheapest:
-            yield f"The cheapest of them is {label(cheapest.row)}."
+            yield f"The cheapest of them is {setting(search, cheapest.row)}."
         return
     if efforts[1:]:
         of_timed = " of those with a time" * (len(efforts) < sum(r.plan.fits for r in search.rows))
-        yield f"The fastest{of_timed} is {label(fastest.row)}."
+        yield f"The fastest{of_timed} is {setting(search, fastest.row)}."
     if cheapest and sum(each.cost is not None for each in efforts) > 1:
         of_priced = " of those with a price" * any(each.cost is None for each in efforts)
-        yield f"The cheapest{of_priced} is {label(cheapest.row)}."
+        yield f"The cheapest{of_priced} is {setting(search, cheapest.row)}."
     first = efforts[0].row
     has_steps = first.plan.timing and first.plan.timing.step_seconds
     if not ranking.have_jobs(search) and has_steps:
@@ -115,6 +115,12 @@ def needs(plan: Plan) -> str:
 
 def label(row: Row) -> str:
     return _label(row.plan, row.values)
+
+
+def setting(search: Search, row: Row) -> str:
+    """Its label, with the value that was found."""
+    found = {search.largest.name: str(row.largest)} if search.largest and row.largest else {}
+    return _label(row.plan, row.values | found)
 
 
 def _label(plan: Plan, values: Mapping[str, str]) -> str:

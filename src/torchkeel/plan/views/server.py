@@ -57,17 +57,20 @@ def _about_load(server: Server, load: Load) -> Iterator[str]:
         yield f"It rejected {rejected} of more than {server.max_length:,} tokens."
 
 
-def tables(plan: Plan, server: Server) -> Iterator[tuple[str, Rows]]:
+def parts(server: Server) -> list[tuple[str, int | None, str]]:
     tokens = f"{server.kv_cache_tokens:,} tokens" if server.kv_cache_tokens else ""
-    parts = [
+    return [
         ("Weights", server.weights_bytes, ""),
         ("Activations at their peak", server.activation_bytes, ""),
         ("CUDA graphs", server.graph_bytes, "mostly the driver's share, which is an estimate"),
         ("Outside PyTorch", server.allowance_bytes, "an estimate, from the logs of H100s"),
         ("KV cache", server.kv_cache_bytes, tokens),
     ]
+
+
+def tables(plan: Plan, server: Server) -> Iterator[tuple[str, Rows]]:
     if server.weights_bytes:
-        rows = [(label, size(amount), remark) for label, amount, remark in parts if amount]
+        rows = [(label, size(amount), remark) for label, amount, remark in parts(server) if amount]
         title = f"The server's memory{' on each card' * (plan.card_count > 1)}"
         yield title, [*rows, (plan.card.name, size(plan.card.total_memory), "")]
     if load := server.load:
@@ -98,11 +101,11 @@ def search_cells(plan: Plan) -> list[tuple[str, str]]:
     concurrency = min(server.max_concurrency or 0, server.max_requests) if server else 0
     return [
         ("Cache tokens", f"{server.kv_cache_tokens:,}" if server and concurrency else ""),
-        ("At once", f"{int(concurrency):,}" if concurrency else ""),
+        ("Requests at once", f"{int(concurrency):,}" if concurrency else ""),
         ("First token", wait or (duration(load.first_token_seconds.median) if load else "")),
-        ("Between", duration(gaps.median) if gaps else ""),
+        ("Between tokens", duration(gaps.median) if gaps else ""),
         ("Tokens/s", f"{load.output_tokens_per_second:,.0f}" if load else ""),
-        ("Cost of 1M", "" if cost is None else money(cost)),
+        ("Cost of 1M tokens", "" if cost is None else money(cost)),
     ]
 
 

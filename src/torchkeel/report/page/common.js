@@ -74,7 +74,8 @@ const placeText = (frame) =>
 function place(frame) {
   if (!frame) return h("span.quiet", {}, placeText(frame));
   const name = h(frame.file ? "span.quiet.clip.function" : "span.clip.function", {}, frame.name);
-  return h("span.code", { title: frame.file }, frame.file && `${fileLine(frame)} `, name);
+  const parts = fileLine(frame).split(/(?<=\/)/).map((part) => [h("wbr", {}), part]);
+  return h("span.code", { title: frame.file }, frame.file && [parts, " "], name);
 }
 
 /** The sentences mark commands with backticks. */

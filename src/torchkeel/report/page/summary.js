@@ -100,7 +100,7 @@ function factsOf({ device, allocated, lastTick, times, peak }) {
     [device.stepsAreRecorded ? "Steps" : `Inferred ${device.stepName}s`]:
       device.stepEnds.length && formatNumber(device.stepEnds.length),
     Events: lastTick && formatNumber(lastTick),
-    Duration: !device.isPlan && times && formatTime(times[lastTick]),
+    Duration: times && formatTime(times[lastTick]),
   };
 }
 

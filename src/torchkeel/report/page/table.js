@@ -110,7 +110,7 @@ class HolderTable {
         key: (row) => row.bytes,
         cell: (row) => formatShare(row.bytes, moment.bytes),
       },
-      "": { width: this.unit === "block" ? 60 : 120, cell: (row) => kindBar(row.kinds, largest) },
+      ...(this.unit !== "block" && { "": { width: 120, cell: (row) => kindBar(row.kinds, largest) } }),
     };
   }
 
