@@ -66,7 +66,7 @@ def planned(tmp_path, source, *options, rows=8):
 )
 def test_it_opens_with_the_terminals_verdict(tmp_path, show, verdict, source, options, rows):
     result, page = planned(tmp_path, source, *options, rows=rows), show()
-    assert result.json["verdict"] == verdict
+    assert result.json["verdict"] == verdict, result.stderr
     assert page.inner_text("#verdict h1") in result.text
     for reason in result.json["reasons"]:
         part = "#verdict li" if reason["code"] == "never_ran" else "#verdict"
