@@ -105,7 +105,7 @@ class _Edited:
         calls = (node for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Call))
         [call] = [node for node in calls if ast.unparse(node.func).endswith(callee)]
         old, new = ast.get_source_segment(line, call), ast.parse(f"f({values})").body[0].value
-        dropped = {without, *(each.arg for each in new.keywords)}
+        dropped = {without or "", *(each.arg for each in new.keywords)}
         call.keywords = [each for each in call.keywords if each.arg not in dropped] + new.keywords
         self._replace(number, old, ast.unparse(call))
 
