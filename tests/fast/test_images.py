@@ -52,7 +52,7 @@ def test_convolution(shape, outputs, taps, options, has_bias, layout):
     ("shape", "weight", "stride"),
     [
         ((2, 3, 224, 224), (32, 3, 7, 7), 2),
-        ((4, 300, 14, 14), (260, 300, 1, 1), 1),
+        ((16, 300, 7, 7), (260, 300, 1, 1), 1),  # one thread leaves a smaller batch to BLAS
         ((5, 128, 7, 7), (130, 128, 3, 3), 1),
         ((2, 32, 96, 96), (16, 32, 3, 3), 1),
         ((3, 48, 112, 112), (48, 1, 3, 3), 2),

@@ -70,4 +70,4 @@ def test_the_first_token_and_the_rate_are_those_of_one_call(tmp_path):
     assert 1 < call["first_token_seconds"] / (2 * weights * 512 / 121e12) < 3
     assert 0.7 < call["tokens_per_second"] / (2 * 300e9 / (2 * weights)) < 1
     assert time["seconds"] == pytest.approx(500 * call["seconds"], rel=0.05)
-    assert "For 2 sequences of 256 tokens, generate takes about" in result.text
+    assert "For 2 sequences with 256 prompt tokens, generate takes about" in result.text

@@ -78,7 +78,7 @@ def totals(plan: Plan) -> list[str]:
 
 
 def _generating(call: Generation) -> str:
-    size = f" of {count(call.prompt_tokens, 'token')}" if call.prompt_tokens else ""
+    size = f" with {count(call.prompt_tokens, 'prompt token')}" if call.prompt_tokens else ""
     first = (
         f"For {count(call.sequences, 'sequence')}{size}, generate takes about "
         f"{duration(call.first_token_seconds)} to the first token"
