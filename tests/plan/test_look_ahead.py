@@ -152,7 +152,7 @@ def test_the_longest_batch_is_found_wherever_it_is(tmp_path, options):
         return
     assert (result.json["verdict"], result.all_steps) == ("fits", 1500)
     assert result.device["peak_allocated_bytes"] > 3 * 8000 << 20
-    assert result.device["step_seconds"] < 0.01  # that of an ordinary batch
+    assert result.device["time"]["split_seconds"]["memory_bound"] < 0.01  # of the mean batch
     assert "the largest of 500 batches (shape [2, 4000]) and the end of the program" in result.text
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchkeel.plan.coverage import Coverage
 from torchkeel.timing.estimate import Doubt, Split, Timing
 
-_NOTABLE_LOADING_SECONDS = 0.005  # for a step; less is noise on a busy machine
+_NOTABLE_LOADING_SECONDS = 0.02  # for a step; less is noise on a busy machine
 
 
 class Job(NamedTuple):

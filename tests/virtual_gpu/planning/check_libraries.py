@@ -106,8 +106,11 @@ def test_from_pretrained(device_map, tmp_path):
     assert model(torch.ones(1, 8, dtype=torch.long, device=DEVICE)).logits.shape == (1, 8, 4000)
 
 
+EARLY_BEAMS = {"num_beams": 2, "early_stopping": True, "eos_token_id": [0, 1, 2]}
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 3}], ids=str
+    "options", [{}, {"do_sample": True, "top_p": 0.9}, {"num_beams": 3}, EARLY_BEAMS], ids=str
 )
 def test_generation_runs_to_its_maximum_length(options):
     prompt = torch.randint(1, 4000, (2, 8), device=DEVICE)

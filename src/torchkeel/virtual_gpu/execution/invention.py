@@ -18,6 +18,8 @@ from torchkeel.virtual_gpu.state.values import (
 )
 from torchkeel.virtual_gpu.tensors import tensors_in
 
+_GOLDEN_SECTION = 0.381966
+
 
 def invent(call: Call, results: Any, written: list[torch.Tensor], values: Values) -> None:
     """Settle the state of everything in `written`, which could not be computed."""
@@ -72,14 +74,16 @@ def _take_one_branch(call: Call, result: torch.Tensor, values: Values) -> bool:
 def _spread_positions(call: Call, indices: torch.Tensor, values: Values) -> None:
     """Deal out positions in turn: valid, distinct in a slice, and even over experts.
 
-    The deal starts in the middle, since a vocabulary has its end-of-text token at either end.
+    A vocabulary has its end-of-text token at either end, and beam search joins several. So the
+    deal starts at a share that no small number of vocabularies divides.
     """
     source, dim = call["self"], call.arguments.get("dim", -1)
     choices = source.numel() if dim is None or not source.dim() else source.size(dim)
     view = host_view(indices)
     if dim is not None and view.dim() == source.dim():
         view = view.movedim(dim, -1)
-    dealt = torch.arange(choices // 2, choices // 2 + view.numel(), device="cpu") % max(choices, 1)
+    first = int(choices * _GOLDEN_SECTION)
+    dealt = torch.arange(first, first + view.numel(), device="cpu") % max(choices, 1)
     view.copy_(dealt.view(view.shape))
     values.mark(indices, INVENTED)
 
