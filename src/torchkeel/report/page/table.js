@@ -120,7 +120,7 @@ class HolderTable {
     const { key } = columns[this.order.column];
     const rows = this.rows
       .map((row) => [key(row), row])
-      .sort(([a], [b]) => this.order.sign * ((a > b) - (a < b)));
+      .sort(([a, one], [b, other]) => this.order.sign * ((a > b) - (a < b)) || other.bytes - one.bytes);
     fill(byId("holders"), [
       h(
         "thead",
