@@ -1,6 +1,8 @@
 """docs/patches.md lists every target that the code patches, and no others."""
 
 import re
+import subprocess
+import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -22,12 +24,30 @@ DECLARE_EVERYTHING = """
     gpu = virtual_gpu.active()
     torch.distributed.init_process_group("nccl")
     torch.cuda.init()
-    for adapter in adapters.ADAPTERS:
+    for adapter in adapters.ALWAYS | adapters.FOR_PLANS:
         adapters._load(adapter, gpu)
     caches.install(), eager.install(gpu), inductor.install(gpu), interpreter.install()
     tuning.install(gpu)
     from torchkeel.virtual_gpu.vendors.intel import surface as intel
     print(*patching.declared, *(f'torch._C:{name}' for name in intel.bindings(gpu)))
+"""
+# It fails if `install()` changes a name in these without declaring it.
+INSTALL = """
+import torch, torch.distributed._symmetric_memory as symmetric, torchkeel
+from torchkeel.base import patching
+
+owners = {f"{module.__name__}:": module for module in (torch.cpu, symmetric)}
+owners |= {f"torch.cpu:{n}.": getattr(torch.cpu, n) for n in ("Stream", "Event", "StreamContext")}
+before = {prefix: dict(vars(owner)) for prefix, owner in owners.items()}
+torchkeel.install()
+changed = {
+    prefix + name
+    for prefix, owner in owners.items()
+    for name, value in vars(owner).items()
+    if value is not before[prefix].get(name)
+}
+assert len(changed) > 30 and changed <= patching.declared, changed - patching.declared
+print(*patching.declared)
 """
 
 
@@ -37,7 +57,8 @@ def patched(tmp_path_factory):
     assert result.json["ended"]["exit_status"] == 0, result.stderr
     source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
     written_out = re.findall(rf'patching\.\w+\(\s*"({TARGET})"', source)
-    return {*result.stdout.split(), *written_out}
+    installed = subprocess.check_output([sys.executable, "-c", INSTALL], text=True)
+    return {*result.stdout.split(), *installed.split(), *written_out}
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,7 @@ with pytest.raises(RuntimeError, match="already initialized"):
 
 
 @pytest.mark.parametrize("card", ["l4", "arc-b580"])
-def test_the_library_is_called(card, tmp_path):
+def test_the_library_is_called_and_a_plan_refuses_it(card, tmp_path):
     if card == "arc-b580" and not hasattr(torch.xpu.memory, "XPUPluggableAllocator"):
         pytest.skip("this PyTorch has no pluggable allocator for XPUs")
     build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "own.so"]
@@ -48,3 +48,5 @@ def test_the_library_is_called(card, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     result = execute(TORCHKEEL, "run", "--virtual-gpu", card, "program.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+    planned = execute(TORCHKEEL, "plan", "--device", card, "program.py", cwd=tmp_path)
+    assert "a plan counts only PyTorch's caching allocator" in planned.stderr

@@ -11,10 +11,8 @@ _OFF_THE_GPU = {"cpu": "the host", "disk": "the disk"}
 _AMPLE_HOST_BYTES = 1 << 44
 
 
-def install(gpu: VirtualGpu) -> None:
-    _report_offloading(gpu)
-    if not gpu.compute_values:
-        patching.wrap("accelerate.utils.modeling:get_max_memory")(_with_ample_host_memory)
+def assume_ample_host_memory(gpu: VirtualGpu) -> None:
+    patching.wrap("accelerate.utils.modeling:get_max_memory")(_with_ample_host_memory)
 
 
 def _with_ample_host_memory(original: Any, max_memory: Any = None) -> Any:
@@ -25,7 +23,7 @@ def _with_ample_host_memory(original: Any, max_memory: Any = None) -> Any:
     return budgets
 
 
-def _report_offloading(gpu: VirtualGpu) -> None:
+def install(gpu: VirtualGpu) -> None:
     placed: Counter[str] = Counter()  # the bytes of weights in each place, over all models
 
     @patching.wrap("accelerate.big_modeling:dispatch_model")

@@ -38,7 +38,16 @@ class _NativeCalls(threading.local):
 _native_calls = _NativeCalls()
 
 
-def install(gpu: VirtualGpu) -> None:
+def install_for_plans(gpu: VirtualGpu) -> None:
+    _install(gpu, _skip, _launch)
+
+
+def install_for_computing(gpu: VirtualGpu) -> None:
+    _install(gpu, functools.partial(_refuse, gpu), _compute_on_host)
+    patching.replace("bitsandbytes.functional:fill", lambda state, value: state.fill_(value))
+
+
+def _install(gpu: VirtualGpu, call_native: Kernel, run_kernel: Kernel) -> None:
     # Without a description of the card it loads its CPU library, which needs no CUDA.
     patching.replace("bitsandbytes.cuda_specs:get_cuda_specs", lambda: None)
     patching.replace(
@@ -46,8 +55,8 @@ def install(gpu: VirtualGpu) -> None:
     )
     if platform().device_type == "xpu":
         _load_cpu_library_for_xpu()
-    _skip_native_calls(gpu)
-    _adapt_kernels(gpu)
+    _replace_native_calls(call_native)
+    _adapt_kernels(gpu, run_kernel)
     _serve_paged_state(gpu)
 
 
@@ -62,7 +71,7 @@ def _load_cpu_library_for_xpu() -> None:
     when_imported("bitsandbytes.cextension", load_again)
 
 
-def _skip_native_calls(gpu: VirtualGpu) -> None:
+def _replace_native_calls(call_native: Kernel) -> None:
     @patching.wrap("bitsandbytes.cextension:BNBNativeLibrary.__getattr__")
     def find_function(original: Kernel, library: object, name: str) -> Any:
         if name == "has_avx512bf16_cpu":  # with which it would download a CPU kernel from the hub
@@ -72,22 +81,27 @@ def _skip_native_calls(gpu: VirtualGpu) -> None:
     @functools.cache
     def stand_in(name: str) -> Kernel:
         """With the attributes of a ctypes function, by which Unsloth tells that it has loaded."""
-        function = functools.partial(skip, name)
+        function = functools.partial(call_native, name)
         vars(function).update(__name__=name, restype=ctypes.c_int, argtypes=None, errcheck=None)
         return function
-
-    def skip(name: str, *_args: object) -> int:
-        if gpu.compute_values and name != "cprefetch":
-            raise gpu.findings.refuse(
-                f"bitsandbytes' {name}", "it has no CPU kernel; use `torchkeel plan` or a real GPU"
-            )
-        _native_calls.latest = name
-        return 0  # success
 
     patching.replace("bitsandbytes.cextension:BNBNativeLibrary.compiled_with_cuda", True)
 
 
-def _adapt_kernels(gpu: VirtualGpu) -> None:
+def _skip(name: str, *_args: object) -> int:
+    _native_calls.latest = name
+    return 0  # success
+
+
+def _refuse(gpu: VirtualGpu, name: str, *_args: object) -> int:
+    if name == "cprefetch":  # which changes no value
+        return _skip(name)
+    raise gpu.findings.refuse(
+        f"bitsandbytes' {name}", "it has no CPU kernel; use `torchkeel plan` or a real GPU"
+    )
+
+
+def _adapt_kernels(gpu: VirtualGpu, run_kernel: Kernel) -> None:
     @patching.wrap("bitsandbytes._ops:register_kernel")
     def register_kernel(original: Kernel, name: str, device: str, *args: Any, **kwargs: Any) -> Any:
         register = original(name, device, *args, **kwargs)
@@ -95,8 +109,7 @@ def _adapt_kernels(gpu: VirtualGpu) -> None:
             _run_as_written(name)
         if device != platform().device_type:
             return register
-        adapt = _compute_on_host if gpu.compute_values else _launch
-        return lambda kernel: register(functools.partial(adapt, gpu, name, kernel))
+        return lambda kernel: register(functools.partial(run_kernel, gpu, name, kernel))
 
 
 def _run_as_written(name: str) -> None:
@@ -176,5 +189,3 @@ def _serve_paged_state(gpu: VirtualGpu) -> None:
         return state  # type: ignore[no-any-return]
 
     patching.replace("bitsandbytes.functional:get_paged", get_paged)
-    if gpu.compute_values:
-        patching.replace("bitsandbytes.functional:fill", lambda state, value: state.fill_(value))

@@ -12,8 +12,6 @@ from torchkeel.virtual_gpu import VirtualGpu
 
 
 def install(gpu: VirtualGpu) -> None:
-    if gpu.compute_values:
-        return
 
     @patching.wrap("datasets.builder:DatasetBuilder.download_and_prepare", optional=True)
     def prepare(original: Any, builder: Any, *args: Any, **kwargs: Any) -> Any:

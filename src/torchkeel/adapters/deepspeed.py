@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from torchkeel.base import patching
@@ -20,6 +19,9 @@ from torchkeel.virtual_gpu.events import KernelLaunch, Launch
 if TYPE_CHECKING:
     from torch import Tensor
 
+Rule = Callable[..., object]
+
+_OPTIMIZERS = ("fused_adam", "fused_lion", "cpu_adam", "cpu_lion")
 # What to do without each extension that we can't stand in for.
 _REMEDIES = {
     "async_io": 'offload to "cpu" instead of "nvme", which needs as much GPU memory',
@@ -33,18 +35,35 @@ _CPU_ADAM_BLOCK = 128  # elements in the widest vector block, with AVX-512
 _VISIT, _VISITED_PARAMETER, _GRADIENT = 259e-6, 57e-6, 143e-6
 
 
-def install(gpu: VirtualGpu) -> None:
+def install_for_plans(gpu: VirtualGpu) -> None:
+    _install(gpu, _PlannedOptimizers)
+    patching.replace("deepspeed.launcher.runner:main", functools.partial(_launch_rank, gpu))
+    _time_hooks(gpu)
+
+
+def install_for_computing(gpu: VirtualGpu) -> None:
+    _install(gpu, _Optimizers)
+
+
+def _install(gpu: VirtualGpu, optimizers: type[_Optimizers]) -> None:
+    def load(op: Any, verbose: bool = False) -> _Optimizers:
+        if op.name in _OPTIMIZERS:
+            return optimizers(gpu)
+        remedy = _REMEDIES.get(
+            op.name, "turn off the option that uses it, or measure on a real GPU"
+        )
+        raise gpu.findings.refuse(
+            f"DeepSpeed's {op.name} extension", f"torchkeel does not support it; {remedy}"
+        )
+
     builder = "deepspeed.ops.op_builder.builder"
     for owner in (f"{builder}:OpBuilder", "deepspeed.ops.op_builder.xpu.builder:SYCLOpBuilder"):
-        patching.replace(f"{owner}.load", lambda op, verbose=False: _load(gpu, op.name))
+        patching.replace(f"{owner}.load", load)
     # On import it asks nvcc for this, and NVML for free memory. Neither knows the virtual card.
     patching.replace(f"{builder}:installed_cuda_version", lambda name="": native.CUDA_VERSION)
     patching.replace(
         "deepspeed.accelerator.cuda_accelerator:CUDA_Accelerator._init_pynvml", lambda self: None
     )
-    if not gpu.compute_values:
-        patching.replace("deepspeed.launcher.runner:main", functools.partial(_launch_rank, gpu))
-        _time_hooks(gpu)
 
 
 def _time_hooks(gpu: VirtualGpu) -> None:
@@ -66,52 +85,23 @@ def _time_hooks(gpu: VirtualGpu) -> None:
         return original(*args, **kwargs)
 
 
-def _load(gpu: VirtualGpu, name: str) -> object:
-    if name == "fused_adam":
-        return SimpleNamespace(multi_tensor_adam=functools.partial(_multi_tensor_adam, gpu))
-    if name == "fused_lion":
-        return SimpleNamespace(multi_tensor_lion=functools.partial(_multi_tensor_lion, gpu))
-    if name in ("cpu_adam", "cpu_lion"):
-        return _CpuOptimizers(gpu)
-    remedy = _REMEDIES.get(name, "turn off the option that uses it, or measure on a real GPU")
-    raise gpu.findings.refuse(
-        f"DeepSpeed's {name} extension", f"torchkeel does not support it; {remedy}"
-    )
-
-
-def _multi_tensor_adam(gpu: VirtualGpu, _chunk: int, _flag: Tensor, lists: Any, *rest: Any) -> None:
-    lr, beta1, beta2, eps, step, decoupled, corrects_bias, decay = rest
-    settings = (step, lr, beta1, beta2, eps, decay, corrects_bias, decoupled)
-    _launch(gpu, "multi_tensor_adam", functools.partial(_adam, settings), lists)
-
-
-def _multi_tensor_lion(gpu: VirtualGpu, _chunk: int, _flag: Tensor, lists: Any, *rest: Any) -> None:
-    lr, beta1, beta2, _step, decay = rest
-    _launch(gpu, "multi_tensor_lion", functools.partial(_lion, (lr, beta1, beta2, decay)), lists)
-
-
-def _launch(gpu: VirtualGpu, name: str, rule: Callable[..., None], lists: Any) -> None:
-    """`lists` are the gradients, the parameters and each kind of state. No scratch is needed."""
-    width = len(lists)
-
-    def compute(launch: Launch) -> None:
-        for start in range(0, len(launch.reads), width):
-            _apply(rule, launch.reads[start : start + width])
-
-    reads = [tensor for group in zip(*lists, strict=True) for tensor in group]
-    writes = [tensor for tensors in lists[1:] for tensor in tensors]
-    device = reads[0].device.index
-    gpu.events.emit(
-        KernelLaunch(device, name, reads, writes, compute=compute if gpu.compute_values else None)
-    )
-
-
-class _CpuOptimizers:
-    """The functions of csrc/adam/cpu_adam.cpp and csrc/lion/cpu_lion.cpp."""
+class _Optimizers:
+    """The functions of its Adam and Lion extensions, for the card and for the CPU."""
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self._gpu = gpu
         self._decoupled = True
+
+    def multi_tensor_adam(self, _chunk: int, _flag: Tensor, lists: Any, *rest: Any) -> None:
+        lr, beta1, beta2, eps, step, decoupled, corrects_bias, decay = rest
+        settings = (step, lr, beta1, beta2, eps, decay, corrects_bias, decoupled)
+        self._launch("multi_tensor_adam", functools.partial(_adam, settings), lists)
+
+    def multi_tensor_lion(self, _chunk: int, _flag: Tensor, lists: Any, *rest: Any) -> None:
+        lr, beta1, beta2, _step, decay = rest
+        self._launch(
+            "multi_tensor_lion", functools.partial(_lion, (lr, beta1, beta2, decay)), lists
+        )
 
     def create_adam(self, _id: int, *settings: Any) -> None:
         _lr, _beta1, _beta2, _eps, _decay, self._decoupled, _logs = settings
@@ -123,8 +113,7 @@ class _CpuOptimizers:
 
     def adam_update_scaled(self, _id: int, *args: Any) -> None:
         *settings, parameter, grad, mean, variance, scale = args
-        scaled = grad * scale if self._gpu.compute_values else grad
-        self.adam_update(_id, *settings, parameter, scaled, mean, variance)
+        self.adam_update(_id, *settings, parameter, self._scaled(grad, scale), mean, variance)
 
     def adam_update_scaled_copy(self, _id: int, *args: Any) -> None:
         *rest, copy = args
@@ -144,18 +133,45 @@ class _CpuOptimizers:
     adam_copy_supported = adam_grad_scale_supported = _succeed
     destroy_adam = create_lion = destroy_lion = _succeed
 
-    def _update(self, rule: Callable[..., object], *tensors: Tensor) -> None:
+    def _launch(self, name: str, rule: Rule, lists: Any) -> None:
+        """`lists` are the gradients, the parameters and each kind of state. It needs no scratch."""
+        reads = [tensor for group in zip(*lists, strict=True) for tensor in group]
+        writes = [tensor for tensors in lists[1:] for tensor in tensors]
+        device, compute = reads[0].device.index, self._computer(rule, len(lists))
+        self._gpu.events.emit(KernelLaunch(device, name, reads, writes, compute=compute))
+
+    def _computer(self, rule: Rule, width: int) -> Callable[[Launch], None] | None:
+        def compute(launch: Launch) -> None:
+            for start in range(0, len(launch.reads), width):
+                _apply(rule, launch.reads[start : start + width])
+
+        return compute
+
+    def _scaled(self, grad: Tensor, scale: float) -> Tensor:
+        return grad * scale
+
+    def _update(self, rule: Rule, *tensors: Tensor) -> None:
+        _apply(rule, tensors)
+
+
+class _PlannedOptimizers(_Optimizers):
+    """They compute nothing, and leave unknown what they write."""
+
+    def _computer(self, rule: Rule, width: int) -> None:
+        return None
+
+    def _scaled(self, grad: Tensor, scale: float) -> Tensor:
+        return grad
+
+    def _update(self, rule: Rule, *tensors: Tensor) -> None:
         from torchkeel.virtual_gpu.state.values import BLANK
 
-        if self._gpu.compute_values:
-            _apply(rule, tensors)
-            return
         assert self._gpu.values
         for tensor in tensors[1:]:
             self._gpu.values.mark(tensor, BLANK)
 
 
-def _apply(rule: Callable[..., object], tensors: Sequence[Tensor]) -> None:
+def _apply(rule: Rule, tensors: Sequence[Tensor]) -> None:
     """The kernels compute in float32, and write all but their first tensor."""
     from torchkeel.virtual_gpu.state.values import host_view
 

@@ -26,8 +26,6 @@ _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
 
 def install(gpu: VirtualGpu) -> None:
-    if gpu.compute_values:
-        return
     _time_calls(gpu)
     _shorten_loops(gpu)
 

@@ -39,7 +39,7 @@ class _HubAnswers(Exception):
 
 
 def install(gpu: VirtualGpu) -> None:
-    if gpu.compute_values or SCRATCH not in os.environ:
+    if SCRATCH not in os.environ:
         return
     hub = _Hub(gpu, Path(os.environ[SCRATCH], "hub"))
     patching.wrap("huggingface_hub.file_download:hf_hub_download")(hub.download)

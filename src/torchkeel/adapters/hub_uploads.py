@@ -21,8 +21,7 @@ withheld: set[str] = set()
 
 
 def install(gpu: VirtualGpu) -> None:
-    if not gpu.compute_values:
-        when_imported(_MODULE, _withhold_writes)
+    when_imported(_MODULE, _withhold_writes)
 
 
 def _withhold_writes() -> None:

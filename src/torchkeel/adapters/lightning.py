@@ -8,7 +8,7 @@ from torchkeel.virtual_gpu import VirtualGpu
 
 
 def install(gpu: VirtualGpu) -> None:
-    for package in () if gpu.compute_values else ("lightning.fabric", "lightning_fabric"):
+    for package in ("lightning.fabric", "lightning_fabric"):
         patching.wrap(f"{package}.utilities.cloud_io:_atomic_save", optional=True)(_save)
 
 

@@ -20,8 +20,6 @@ _LFS_POINTER = b"version https://git-lfs"  # what a clone without Git LFS holds 
 
 
 def install(gpu: VirtualGpu) -> None:
-    if gpu.compute_values:
-        return
 
     @patching.wrap(f"{_MODELING}:_get_resolved_checkpoint_files", optional=True)
     def find_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

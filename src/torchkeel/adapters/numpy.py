@@ -15,8 +15,7 @@ def install(gpu: VirtualGpu) -> None:
         for name in ("concatenate", "stack", "vstack"):
             patching.replace(f"numpy:{name}", _Join(getattr(sys.modules["numpy"], name), gpu))
 
-    if not gpu.compute_values:
-        when_imported("numpy", patch)
+    when_imported("numpy", patch)
 
 
 def as_invented_tensors(arrays: Any, gpu: VirtualGpu) -> list[Any] | None:

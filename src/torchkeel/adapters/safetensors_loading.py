@@ -15,8 +15,6 @@ MAP_NORESERVE = 0x4000  # Linux's; the mmap module has it from Python 3.13
 
 
 def install(gpu: VirtualGpu) -> None:
-    if gpu.compute_values:
-        return
 
     class safe_open:  # a class, as the original is: programs name it in annotations
         def __new__(cls, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:

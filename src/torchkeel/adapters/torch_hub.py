@@ -12,8 +12,6 @@ _is_loading_weights = contextvars.ContextVar("is_loading_weights", default=False
 
 
 def install(gpu: VirtualGpu) -> None:
-    if gpu.compute_values:
-        return
     guard.allow_requests(r"(?s)GET .*\r\nUser-Agent: torch\.hub|GET /repos/[^ ]+/(branches|tags)\?")
 
     @patching.wrap("torch.hub:load_state_dict_from_url")

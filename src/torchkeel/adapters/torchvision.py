@@ -20,11 +20,9 @@ _BOXES_PER_WORD = 64
 
 def install(gpu: VirtualGpu) -> None:
     when_imported("torchvision", _register)
-    if not gpu.compute_values:
-        _bound_samples(gpu)
 
 
-def _bound_samples(gpu: VirtualGpu) -> None:
+def bound_samples(gpu: VirtualGpu) -> None:
     """The heads train on a limited sample of the proposals, and only a part of it is foreground.
 
     Unknown masks would select every proposal for both, so we take the model's own limits.

@@ -35,7 +35,7 @@ def tracker_settings(scratch: str) -> dict[str, str]:
 
 def install(gpu: VirtualGpu) -> None:
     """Overrules the arguments with which a program would switch a tracker on again."""
-    if gpu.compute_values or SCRATCH not in os.environ:
+    if SCRATCH not in os.environ:
         return
     _force("wandb:init", mode="disabled")
     _force("swanlab:init", mode="disabled")

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from torchkeel.base import patching
 from torchkeel.device_api import allocators, counters, history, limits, measurement
 from torchkeel.device_api.pluggable import PluggableAllocator
 
@@ -47,10 +48,11 @@ def extend_torch() -> None:
     names |= {function.__name__: _bound_to_cpu(function) for function in _FUNCTIONS}
     for function in _PRIVATE_IN_TORCH:
         names[function.__name__] = names[f"_{function.__name__}"] = _bound_to_cpu(function)
-    vars(torch.cpu).update(names)
-    # Portable code also reaches them as `torch.cuda.memory.X`.
-    memory = vars(torch.cpu).setdefault("memory", types.ModuleType("torch.cpu.memory"))
-    vars(memory).update(names)
+    if "memory" not in vars(torch.cpu):  # portable code also reaches them as `torch.cuda.memory.X`
+        patching.define("torch.cpu:memory", types.ModuleType("torch.cpu.memory"))
+    for name, value in names.items():
+        patching.define(f"torch.cpu:{name}", value)
+        patching.define(f"torch.cpu:memory.{name}", value)
 
 
 def _bound_to_cpu(function: Callable[..., Any]) -> Callable[..., Any]:

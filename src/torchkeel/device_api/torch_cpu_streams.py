@@ -7,8 +7,7 @@ Dynamo's tables, which know functions by their identity.
 
 from typing import Any
 
-import torch
-
+from torchkeel.base import patching
 from torchkeel.cpu import _torch
 from torchkeel.cpu.streams import handles
 
@@ -18,12 +17,11 @@ def extend_torch() -> None:
     for ours in (handles.CpuStream, handles.CpuEvent, handles.CpuStreamContext):
         for name, member in vars(ours).items():
             if callable(member) or not name.startswith(("__", "_abc_")):
-                setattr(ours.__bases__[0], name, member)
-    for function, body in (
-        (torch.cpu.current_stream, current_stream),
-        (torch.cpu.synchronize, synchronize),
-    ):
-        function.__code__, function.__doc__ = _torch.never_compiled(body).__code__, body.__doc__
+                patching.define(f"torch.cpu:{ours.__bases__[0].__name__}.{name}", member)
+    for body in (current_stream, synchronize):
+        function = f"torch.cpu:{body.__name__}"
+        patching.replace(f"{function}.__code__", _torch.never_compiled(body).__code__)
+        patching.replace(f"{function}.__doc__", body.__doc__)
 
 
 # These two bodies run with the globals of `torch.cpu`, so they import what they need.

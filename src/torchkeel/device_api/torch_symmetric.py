@@ -5,6 +5,7 @@ import importlib
 import sys
 from typing import Any
 
+from torchkeel.base import patching
 from torchkeel.base.import_hook import when_imported
 
 _PYTORCHS = "torch.distributed._symmetric_memory"
@@ -25,19 +26,16 @@ def _extend() -> None:
     module: Any = sys.modules[_PYTORCHS]
     if module.get_backend("cpu") is not None:  # PyTorch has come to serve it, or an extension does
         return
-    pytorchs_empty = module.empty
 
-    @functools.wraps(pytorchs_empty)
-    def empty(*size: Any, dtype: Any = None, device: Any = None) -> Any:
+    @patching.wrap(f"{_PYTORCHS}:empty")
+    def empty(original: Any, /, *size: Any, dtype: Any = None, device: Any = None) -> Any:
         on_cpu = (torch.empty(0).device if device is None else torch.device(device)).type == "cpu"
-        return (_ours("tensors").empty if on_cpu else pytorchs_empty)(
-            *size, dtype=dtype, device=device
-        )
+        return (_ours("tensors").empty if on_cpu else original)(*size, dtype=dtype, device=device)
 
-    module.empty = empty
-    _divert(module, "rendezvous", "handle")
-    if hasattr(module, "is_symm_mem_tensor"):
-        _divert(module, "is_symm_mem_tensor", "tensors")
+    patching.wrap(f"{_PYTORCHS}:rendezvous")(functools.partial(_divert, "handle"))
+    patching.wrap(f"{_PYTORCHS}:is_symm_mem_tensor", optional=True)(
+        functools.partial(_divert, "tensors")
+    )
 
     library = torch.library.Library("symm_mem", "IMPL")
     _libraries.append(library)
@@ -46,14 +44,9 @@ def _extend() -> None:
             library.impl(name, kernel, "CPU")
 
 
-def _divert(module: Any, name: str, home: str) -> None:
-    pytorchs = getattr(module, name)
-
-    @functools.wraps(pytorchs)
-    def function(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        return (getattr(_ours(home), name) if tensor.is_cpu else pytorchs)(tensor, *args, **kwargs)
-
-    setattr(module, name, function)
+def _divert(home: str, original: Any, /, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    function = getattr(_ours(home), original.__name__) if tensor.is_cpu else original
+    return function(tensor, *args, **kwargs)
 
 
 _KERNELS = {

@@ -81,7 +81,9 @@ def activate(
         _vendors("nvml").install(gpu)
     before_import("torch._C", lambda: _plug_in(gpu))
     before_import("torch.cuda", lambda: _install_bindings(gpu))
-    when_imported("torch", lambda: _install_kernels(gpu))
+    install = _install_for_computing if compute_values else _install_for_plans
+    when_imported("torch", lambda: install(gpu))
+    when_imported("torch", lambda: atexit.register(wait_for_idle_threads, "pt_autograd_"))
     return gpu
 
 
@@ -127,10 +129,19 @@ def _install_bindings(gpu: VirtualGpu) -> None:
     _torch.set_bindings(_vendors("surface").bindings(gpu))
 
 
-def _install_kernels(gpu: VirtualGpu) -> None:
+def _install_for_computing(gpu: VirtualGpu) -> None:
     from torchkeel.virtual_gpu import compiler, kernels
 
-    kernels.install(gpu, _vendors("kernels").VENDOR)
+    kernels.install_for_computing(gpu, _vendors("kernels").VENDOR)
     _vendors("surface").patch(gpu)
-    compiler.install(gpu)
-    atexit.register(wait_for_idle_threads, "pt_autograd_")
+    compiler.install_for_computing(gpu)
+
+
+def _install_for_plans(gpu: VirtualGpu) -> None:
+    from torchkeel.virtual_gpu import compiler, kernels
+    from torchkeel.virtual_gpu.cuda import pluggable
+
+    kernels.install_for_plans(gpu, _vendors("kernels").VENDOR)
+    _vendors("surface").patch(gpu)
+    pluggable.refuse_plugins(gpu)
+    compiler.install_for_plans(gpu)

@@ -49,7 +49,7 @@ class VirtualGpu:
         context_bytes: int = 0,
         keep_going: bool = False,
     ) -> None:
-        """Become another card, as `activate` would make it. Nothing may have been allocated yet."""
+        """Make a plan's card another, as `activate` would. Nothing may have been allocated yet."""
         if any(map(self.peak_reserved, range(self.device_count))):
             raise UsageError("a virtual GPU that has been used can't become another card")
         if profile.platform is not self.memory.profile.platform:
@@ -60,15 +60,10 @@ class VirtualGpu:
         self.start_clock()
 
     def start_clock(self) -> None:
-        """Only a plan has one, once torch is imported, and if its card can be timed."""
+        """For a plan. It has one once torch is imported, if its card can be timed."""
         self.clock, profile = None, self.memory.profile
         self.events.set_stage("clock")
-        if (
-            self.values
-            and not self.compute_values
-            and profile.platform.is_timed
-            and not missing_rates(profile)
-        ):
+        if self.values and profile.platform.is_timed and not missing_rates(profile):
             from torchkeel.virtual_gpu.clock.clock import Clock
 
             self.clock = Clock(Card(profile), self.events, self.device_count)

@@ -7,6 +7,7 @@ a real card or a checkpoint, and `scheduling` runs its scheduler on the times of
 
 import functools
 import os
+from collections.abc import Callable
 from importlib import metadata
 from typing import Any, NoReturn
 
@@ -29,15 +30,24 @@ _SETTINGS = {
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
+_CANNOT_COMPUTE = "its kernels can't be computed on the CPU; `torchkeel plan` can size it"
 _CHECKS_OF_SERVE = ("vllm.entrypoints.openai.cli_args", "vllm.entrypoints.common.cli_args")
 
 
-def install(gpu: VirtualGpu) -> None:
+def install_for_plans(gpu: VirtualGpu) -> None:
+    _install(gpu, _obstacle)
+
+
+def install_for_computing(gpu: VirtualGpu) -> None:
+    _install(gpu, lambda *_: _CANNOT_COMPUTE)
+
+
+def _install(gpu: VirtualGpu, find_obstacle: Callable[[VirtualGpu, str], str | None]) -> None:
     """Many programs import vLLM without using it, so nothing is refused before an engine is."""
     os.environ.update(_SETTINGS)
     version = next((each.version for each in metadata.distributions(name="vllm")), "")
     release = ".".join(version.split(".")[:2])
-    if obstacle := _obstacle(gpu, release):
+    if obstacle := find_obstacle(gpu, release):
         refuse = functools.partial(_refuse, gpu, f"vLLM {version}".strip(), obstacle)
         for target in ("EngineArgs.__post_init__", "EngineArgs.add_cli_args"):
             patching.replace(f"vllm.engine.arg_utils:{target}", refuse, optional=True)
@@ -47,8 +57,6 @@ def install(gpu: VirtualGpu) -> None:
 
 
 def _obstacle(gpu: VirtualGpu, release: str) -> str | None:
-    if gpu.compute_values:
-        return "its kernels can't be computed on the CPU; `torchkeel plan` can size it"
     if gpu.memory.profile.backend != "cuda":
         return f"it is planned on NVIDIA's cards only, and {gpu.profile.name} is not one"
     if release not in RELEASES:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torchkeel.adapters import safetensors
+from torchkeel.adapters.saves import Write, route_saves
 from torchkeel.base import guard, patching
 from torchkeel.base.import_hook import when_imported
 from torchkeel.virtual_gpu import VirtualGpu
@@ -23,7 +23,7 @@ MAX_BUFFERED_BYTES = 2 << 30  # over the whole plan, for targets that can't be s
 
 
 class _Save(contextlib.ExitStack):
-    """One call of `torch.save` or of safetensors' `save_file`."""
+    """One call of `torch.save`."""
 
     def __init__(self, file: Any) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class Checkpoints:
             register(0, self._inspect, lambda storage, location: None)
 
         when_imported("torch", look_at_storages)
-        safetensors.route_saves(self._save_tensors)
+        route_saves(self._save_tensors)
 
     def _inspect(self, storage: Any) -> None:
         call, storage = getattr(self._thread, "save", None), storage.untyped()
@@ -81,11 +81,7 @@ class Checkpoints:
             call.enter_context(sys.modules["torch"].serialization.skip_data())
 
     def _save_tensors(
-        self,
-        path: Any,
-        tensors: Collection[Any],
-        write_whole: safetensors.Write,
-        write_hollow: safetensors.Write,
+        self, tensors: Collection[Any], write_whole: Write, write_hollow: Write
     ) -> None:
         weight_bytes = sum(each.nbytes for each in tensors if self._are_weights(each))
         if weight_bytes:

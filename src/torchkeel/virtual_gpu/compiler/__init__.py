@@ -15,11 +15,17 @@ from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.seam import platform
 
 
-def install(gpu: VirtualGpu) -> None:
+def install_for_computing(gpu: VirtualGpu) -> None:
     dynamo.install()
-    triton.install(gpu)
-    if gpu.compute_values or platform().device_type != "cuda" or find_spec("triton") is None:
-        eager.install(gpu)
+    triton.install_for_computing(gpu)
+    eager.install(gpu)
+
+
+def install_for_plans(gpu: VirtualGpu) -> None:
+    dynamo.install()
+    triton.install_for_plans(gpu)
+    if platform().device_type != "cuda" or find_spec("triton") is None:
+        eager.install(gpu, on_use=eager.note_overestimate)
     else:
         block_masks.install(gpu)
         caches.install()

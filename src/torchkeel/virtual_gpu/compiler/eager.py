@@ -17,7 +17,12 @@ _NEED_TRACING = ("torch._higher_order_ops.", "torch.nn.attention.")
 _INSTALL_TRITON = "Install it with `pip install 'torchkeel[triton]'`."
 
 
-def install(gpu: VirtualGpu) -> None:
+def install(gpu: VirtualGpu, on_use: Callable[[VirtualGpu], None] = lambda _: None) -> None:
+    def report(site: Frame) -> None:
+        if site not in gpu.findings.compiled_at:
+            gpu.findings.compiled_at.append(site)
+            on_use(gpu)
+
     @patching.wrap("torch:compile")
     def compile_eagerly(original: Any, model: Any = None, **options: Any) -> Any:
         if model is None:
@@ -28,7 +33,7 @@ def install(gpu: VirtualGpu) -> None:
         if options.get("disable"):
             return model
         site, _ = current_lines()
-        return _uncompiled(model, functools.partial(_report, gpu, site))
+        return _uncompiled(model, functools.partial(report, site))
 
 
 def _uncompiled(model: Any, on_call: Callable[[], None]) -> Any:
@@ -53,12 +58,7 @@ def _uncompiled(model: Any, on_call: Callable[[], None]) -> Any:
     return wrapper
 
 
-def _report(gpu: VirtualGpu, site: Frame) -> None:
-    if site in gpu.findings.compiled_at:
-        return
-    gpu.findings.compiled_at.append(site)
-    if gpu.compute_values:
-        return
+def note_overestimate(gpu: VirtualGpu) -> None:
     if platform().device_type != "cuda":
         reason = (
             f"Inductor's back end for {platform().vendor} is not modelled, so the code ran "

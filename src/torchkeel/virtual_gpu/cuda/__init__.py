@@ -22,4 +22,4 @@ def bindings(gpu: VirtualGpu, describe: devices.Describe) -> dict[str, object]:
     found = devices.bindings(gpu, describe)
     for part in (streams, memory, history, copies, libraries, graphs, graph_trees):
         found |= part.bindings(gpu)
-    return found | pluggable.bindings(gpu, found)
+    return found | pluggable.bindings(found)

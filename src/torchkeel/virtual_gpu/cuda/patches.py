@@ -1,6 +1,5 @@
 """The few Python functions of torch that must be replaced, because they go around the bridge."""
 
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, NoReturn
@@ -26,8 +25,6 @@ def install(gpu: VirtualGpu) -> None:
 def install_for_any_card() -> None:
     # The fast path of nn.Transformer is built on nested tensors. Its slow path computes the same.
     torch.backends.mha.set_fastpath_enabled(False)
-    # Or else transformers would download binaries for a card that it believes in.
-    os.environ.setdefault("USE_HUB_KERNELS", "0")
     _serve_storages()
     _withdraw("xpu" if platform().device_type == "cuda" else "cuda")
     _torch.disable_script_fusion()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from torchkeel.base import patching
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.gpu import VirtualGpu
 from torchkeel.virtual_gpu.seam import card_module, platform
@@ -26,7 +27,17 @@ class Allocator(NamedTuple):
     free: int | None = None
 
 
-def bindings(gpu: VirtualGpu, others: Mapping[str, Any]) -> dict[str, object]:
+def refuse_plugins(gpu: VirtualGpu) -> None:
+    @patching.wrap(f"torch._C:_{platform().device_type}_changeCurrentAllocator")
+    def change(original: Any, allocator: Allocator) -> None:
+        if allocator.allocate:
+            raise gpu.findings.refuse(
+                "change_current_allocator", "a plan counts only PyTorch's caching allocator"
+            )
+        original(allocator)
+
+
+def bindings(others: Mapping[str, Any]) -> dict[str, object]:
     current = Allocator()
     refused = _REFUSED | (
         {"_cuda_emptyCache": "emptyCache"} if platform().device_type == "xpu" else {}
@@ -34,10 +45,6 @@ def bindings(gpu: VirtualGpu, others: Mapping[str, Any]) -> dict[str, object]:
 
     def change(allocator: Allocator) -> None:
         nonlocal current
-        if allocator.allocate and not gpu.compute_values:
-            raise gpu.findings.refuse(
-                "change_current_allocator", "a plan counts only PyTorch's caching allocator"
-            )
         if card_module().is_initialized():
             raise RuntimeError("Can't swap an already initialized allocator")
         bridge.use_plugin(*allocator)

@@ -43,12 +43,24 @@ _SEE_RAW_TENSORS = ("host_view", "borrow", "is_invented", "mark_invented")
 _MEMOISED = ("python", "structured", "foreach")
 
 
-def install(gpu: VirtualGpu, vendor: Vendor) -> None:
+def install_for_computing(gpu: VirtualGpu, vendor: Vendor) -> None:
+    gpu.values = Values()
+    _install(gpu, vendor, ComputingEvaluator(gpu.values, gpu.findings))
+
+
+def install_for_plans(gpu: VirtualGpu, vendor: Vendor) -> None:
     values = gpu.values = Values()
+    routed = _install(gpu, vendor, PlanningEvaluator(values, gpu.findings))
+    gpu.start_clock()
+    host.install(library_for("torchkeel_virtual"), values, gpu.findings)
+    _memoise(["aten::copy_", *(name for name, route in routed.items() if route in _MEMOISED)])
+    vendor.watch_for_doubts(gpu)
+
+
+def _install(gpu: VirtualGpu, vendor: Vendor, evaluator: Evaluator) -> dict[str, str]:
+    """Returns the route of each operator that has no handwritten kernel."""
     scratch = Scratch(gpu.memory, vendor.workspace)
     attention = AttentionChoice(gpu, vendor.attention, vendor.attention_order)
-    strategy: type[Evaluator] = ComputingEvaluator if gpu.compute_values else PlanningEvaluator
-    evaluator = strategy(values, gpu.findings)
     gpu.events.set_stage("formats", on_issue=functools.partial(formats.check, gpu))
     gpu.events.set_stage("kernels", on_issue=scratch.on_issue, on_run=evaluator.on_run)
     gpu.events.set_stage("activity", on_run=count_activity)
@@ -82,10 +94,6 @@ def install(gpu: VirtualGpu, vendor: Vendor) -> None:
     own.impl("elapsed_time", functools.partial(_elapsed_time, gpu), key)
     for name, lazy in itertools.product(_SEE_RAW_TENSORS, ("Conjugate", "Negative")):
         own.impl(name, torch.library.fallthrough_kernel, lazy)
-    if not gpu.compute_values:
-        gpu.start_clock()
-        host.install(own, values, gpu.findings)
-        _memoise(["aten::copy_", *(name for name, route in routed.items() if route in _MEMOISED)])
     custom.install(executor)
     vendor.install(gpu, attention)
     _torch.set_bindings({**scratch.bindings(), **attention.bindings()})
@@ -96,6 +104,7 @@ def install(gpu: VirtualGpu, vendor: Vendor) -> None:
             f"PyTorch {torch.__version__} is newer than torchkeel's kernel rules, which follow "
             f"{known}. Kernels that have changed since may take more or less memory.",
         )
+    return routed
 
 
 def _generic(name: str, executor: Executor) -> Kernel:

@@ -22,3 +22,5 @@ class Vendor:
     """Whether one library call runs a whole recurrent layer on this input."""
     install: Callable[[VirtualGpu, AttentionChoice], None] = lambda *_: None
     """Called last, for whatever else it needs."""
+    watch_for_doubts: Callable[[VirtualGpu], None] = lambda _: None
+    """Makes a plan say where its figures may not hold for this vendor."""

@@ -14,7 +14,7 @@ from torchkeel.virtual_gpu.seam import platform
 _IN_EVERY_BUILD = ("aten::multinomial",)  # its limit is checked before any kernel is chosen
 
 
-def install(gpu: VirtualGpu) -> None:
+def note_borrowed_rules(gpu: VirtualGpu) -> None:
     largest: dict[str, int] = {}  # by operator
 
     def note_rule(event: Event) -> None:
@@ -29,8 +29,10 @@ def install(gpu: VirtualGpu) -> None:
                 f"{format_size(largest[names[0]])} for a call.",
             )
 
-    if not gpu.compute_values:
-        gpu.events.set_stage("borrowing", note_rule)
+    gpu.events.set_stage("borrowing", note_rule)
+
+
+def doubt_limits(gpu: VirtualGpu) -> None:
     for entry in ops.registry:
         traits = traits_of(entry.qualname)
         if traits.check_limits and not entry.qualname.startswith(_IN_EVERY_BUILD):

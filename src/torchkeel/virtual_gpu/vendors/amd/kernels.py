@@ -29,7 +29,6 @@ from torchkeel.virtual_gpu.kernels.attention_choice import (
     EFFICIENT,
     FLASH,
     HALVES,
-    AttentionChoice,
     Request,
     suits_flash,
 )
@@ -142,7 +141,7 @@ describe(
 describe(["_scaled_dot_product_efficient_attention"], cpu_kernel=_efficient_on_cpu)
 
 
-def _install(gpu: VirtualGpu, _attention: AttentionChoice) -> None:
+def _watch_for_doubts(gpu: VirtualGpu) -> None:
     def doubt_expandable_segments(_event: object) -> None:
         if gpu.memory.allocators[0].settings.expandable_segments:
             gpu.events.set_stage("expandable")
@@ -151,8 +150,8 @@ def _install(gpu: VirtualGpu, _attention: AttentionChoice) -> None:
                 "ROCm builds of this PyTorch may ignore them. Plan without them, or with 2.13",
             )
 
-    borrowing.install(gpu)
-    if TORCH_RELEASE < (2, 13) and not gpu.compute_values:
+    borrowing.note_borrowed_rules(gpu)
+    if TORCH_RELEASE < (2, 13):
         gpu.events.set_stage("expandable", doubt_expandable_segments)
 
 
@@ -163,5 +162,6 @@ VENDOR = Vendor(
     fuses_recurrence=lambda input: (
         torch.backends.cudnn.enabled and input.dtype in (torch.float32, torch.float16)
     ),
-    install=_install,
+    install=lambda gpu, _: borrowing.doubt_limits(gpu),
+    watch_for_doubts=_watch_for_doubts,
 )

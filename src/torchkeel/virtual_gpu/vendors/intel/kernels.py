@@ -146,7 +146,7 @@ describe([_ONEDNN_ATTENTION], route="python", cpu_kernel=_onednn_on_cpu)
 
 
 def _install(gpu: VirtualGpu, choice: AttentionChoice) -> None:
-    borrowing.install(gpu)
+    borrowing.doubt_limits(gpu)
     library = library_for("aten")
     for key in ("AutogradXPU", "XPU"):  # above autograd, which differentiates what we call
         library.impl("scaled_dot_product_attention", functools.partial(_attend, choice), key)
@@ -158,4 +158,5 @@ VENDOR = Vendor(
     workspace=lambda *_: ("oneDNN", 0),  # it takes a scratchpad for each call, and keeps none
     fuses_recurrence=lambda _: not torch.is_grad_enabled(),  # use_mkldnn, in RNN.cpp
     install=_install,
+    watch_for_doubts=borrowing.note_borrowed_rules,
 )

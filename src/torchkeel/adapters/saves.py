@@ -1,4 +1,7 @@
-"""safetensors in a plan: each save is reported, and a large one is written without its data."""
+"""The libraries that save tensors without `torch.save`: so far, safetensors.
+
+In a plan each save is reported, and a large one is written without its data.
+"""
 
 import functools
 import json
@@ -11,14 +14,14 @@ from torchkeel.base import patching
 Write = Callable[[], object]
 
 
-def route_saves(save: Callable[[Any, Collection[Any], Write, Write], object]) -> None:
-    """`save` gets the path, the tensors, and two ways to write them: whole, and hollow."""
+def route_saves(save: Callable[[Collection[Any], Write, Write], object]) -> None:
+    """`save` gets the tensors, and two ways to write them: whole, and hollow."""
 
     @patching.wrap("safetensors.torch:save_file")
     def save_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
         whole = functools.partial(original, tensors, filename, metadata)
         hollow = functools.partial(_write_hollow, tensors, filename, metadata)
-        save(filename, tensors.values() if isinstance(tensors, dict) else (), whole, hollow)
+        save(tensors.values() if isinstance(tensors, dict) else (), whole, hollow)
 
 
 def _write_hollow(tensors: Any, filename: Any, metadata: Any) -> None:
