@@ -25,6 +25,8 @@ LIBRARY = "/venv/lib/python3.12/site-packages/transformers/models/bert/modeling_
         ("/usr/lib/python3.13t/contextlib.py", Owner.TORCH),
         ("/tmp/torchinductor_ada/nq/cnqt.py", Owner.TORCH),
         ("/src/torchkeel/cpu/recording.py", Owner.TORCH),
+        ("/src/torchkeel/virtual_gpu/execution/executor.py", Owner.TORCH),
+        ("/lib/site-packages/torchkeel/device_api/counters.py", Owner.TORCH),
         ("<frozen runpy>", Owner.TORCH),
         ("/build/Python/ceval.c", Owner.NATIVE),
         ("RegisterCUDA_0.cpp", Owner.NATIVE),

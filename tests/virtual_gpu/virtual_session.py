@@ -10,6 +10,7 @@ import pytest
 from torchkeel import virtual_gpu
 
 gc.disable()  # or else one check could free the garbage of another while it measures
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # as the adapters would, which these checks lack
 
 GPU = virtual_gpu.activate(
     os.environ.get("CHECK_CARD", "a100-80gb"),

@@ -6,6 +6,7 @@ from enum import Enum
 from itertools import pairwise
 from typing import NamedTuple
 
+from torchkeel.analysis import libraries
 from torchkeel.snapshots.model import Frame, Stack
 
 
@@ -53,12 +54,12 @@ _NATIVE = re.compile(r"^\?*$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|S|o|dll|dylib|so[.
 _TORCH = re.compile(
     r"(^|/)torch/(_|(amp|ao|autograd|cuda|distributed|export|fx|jit|nn|optim|utils|xpu)/"
     r"|(functional|overrides|serialization|storage)\.py)|-packages/torch/|/torchinductor_"
-    r"|(^|/)torchkeel/(__main__\.py|(base|cli|cpu|device|gpu|launch|ops|plan)/)"
-    r"|(^|/)torchkeel/(symmetric_memory|testing|virtual)/"
+    r"|(^|/)torchkeel/(__main__\.py|(adapters|base|cli|cpu|device_api|fast|gpu_\w+)/)"
+    r"|(^|/)torchkeel/(launch|ops|plan|symmetric_memory|testing|virtual_gpu)/"
     r"|(?i:/lib/python3[.\d]*t?/|/python3\d+/lib/)(?!(site|dist)-packages/)|^<(frozen|eval_with_key)"
     r"|pydevd|/debugpy/|/bin/[^/.]+$"
 )
-_LIBRARY = re.compile(r"(site|dist)-packages/|/transformers_modules/")
+_LIBRARY = re.compile(rf"(site|dist)-packages/|{libraries.DOWNLOADED_CODE}")
 _OPERATOR = re.compile(r"at::_ops::(\w+)::call|torch::autograd::(?:generated::)?(\w+)::apply\(")
 
 # Both tables are matched against "file:function". The innermost frame that matches decides,
@@ -76,9 +77,10 @@ _PHASES: dict[str, Phase | None] = {
     r"torch/(distributed/)?optim/": Phase.OPTIMIZER,
     _NAMED_LIKE_AN_OPTIMIZER: Phase.OPTIMIZER,
     r"torch/nn/modules/\w+\.py:(__init__|_apply|reset_parameters|load_state_dict)$": Phase.SETUP,
-    r"torch/nn/parameter\.py:|:(from_pretrained|_init_sharded_param|load_model)$": Phase.SETUP,
-    r"transformers/(core_model_loading\.py:|modeling_utils\.py:_?load_\w+$)": Phase.SETUP,
-    r":(forward|closure|training_step|compute_loss)$|/module\.py:_call_impl$": Phase.FORWARD,
+    r"torch/nn/parameter\.py:|:_init_sharded_param$": Phase.SETUP,
+    libraries.LOADS_A_MODEL: Phase.SETUP,
+    r":(forward|closure)$|/module\.py:_call_impl$": Phase.FORWARD,
+    libraries.RUNS_A_MODEL: Phase.FORWARD,
     r"torch/nn/functional\.py:\w*(loss|entropy)\w*$": Phase.FORWARD,
 }
 _KINDS = {
@@ -87,9 +89,8 @@ _KINDS = {
     r":at::cuda::(getNew\w*Workspace|getCurrentCUDABlas\w*Handle|getCUDABlasLt)": (
         Kind.CUBLAS_WORKSPACE
     ),
-    r"transformers/cache_utils\.py:|(^|/)kv_?cache\.py:|:\w*(alloc|init|setup)\w*_kv_?caches?$": (
-        Kind.KV_CACHE
-    ),
+    libraries.MAKES_A_KV_CACHE: Kind.KV_CACHE,
+    r"(^|/)kv_?cache\.py:|:\w*(alloc|init|setup)\w*_kv_?caches?$": Kind.KV_CACHE,
     r"torch/optim/\w+\.py:_init_group$": Kind.OPTIMIZER_STATE,
     r"torch/optim/(?!sgd)\w+\.py:_(single|multi)_tensor_\w+$": Kind.TEMPORARIES,
     r"/_fsdp_param\.py:(alloc_storage|\w+_all_gather_outputs)$": Kind.PARAMETERS,

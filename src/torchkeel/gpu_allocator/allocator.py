@@ -14,7 +14,7 @@ from torchkeel.gpu_allocator.settings import UNLIMITED, Settings
 from torchkeel.gpu_core import native
 from torchkeel.snapshots.model import DEFAULT_POOL, PoolId
 from torchkeel.snapshots.packed import PackedTrace
-from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT, Stat
+from torchkeel.snapshots.statistics import SMALL_POOL_LIMIT
 
 Backend = Literal["cuda", "xpu"]
 
@@ -36,6 +36,15 @@ class TieBreak(Enum):
 
     ADDRESS = "address"  # the lowest: XPU, and CUDA until spring 2026
     SEGMENT_AGE = "segment_age"  # the one in the oldest segment
+
+
+class Stat(NamedTuple):
+    """A quantity that rises and falls. `allocated` and `freed` total its rises and its falls."""
+
+    current: int = 0
+    peak: int = 0
+    allocated: int = 0
+    freed: int = 0
 
 
 class Block(NamedTuple):
@@ -171,8 +180,8 @@ class CachingAllocator:
             **dict(zip(_TALLIES, tallies, strict=True)),
             **dict(zip(GAUGES, map(_by_scope, gauges), strict=True)),
             "max_split_size": self._first_max_split_size,
-            "oversize_allocations": Stat(*allocations).as_dict(),
-            "oversize_segments": Stat(*segments).as_dict(),
+            "oversize_allocations": Stat(*allocations)._asdict(),
+            "oversize_segments": Stat(*segments)._asdict(),
             "reserved_bytes_by_private_pools": {
                 self.pools.ids[pool]: _by_scope(gauge) for pool, gauge in by_pool
             },
@@ -203,4 +212,4 @@ class CachingAllocator:
 
 
 def _by_scope(gauge: list[list[int]]) -> dict[str, dict[str, int]]:
-    return {scope: Stat(*stat).as_dict() for scope, stat in zip(_SCOPES, gauge, strict=True)}
+    return {scope: Stat(*stat)._asdict() for scope, stat in zip(_SCOPES, gauge, strict=True)}

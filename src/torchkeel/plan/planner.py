@@ -40,7 +40,7 @@ class Planner:
 
     def plan(self, request: Request, interrupt: threading.Event | None = None) -> Plan:
         """Setting `interrupt` ends the plan early, with its verdict so far."""
-        virtual_gpu.prepare(request.profile, request.conf)
+        virtual_gpu.prepare(request.conf)
         try:
             outcome = self._outcome_of(request, interrupt or threading.Event())
         except (EOFError, ConnectionError):

@@ -34,10 +34,9 @@ class Request:
     total_steps: int | None = None  # of the whole job, if the user knows better than the plan
     remedies: bool = False
     verbose: bool = False  # then the program's tracebacks are whole
-    # These three are for the trials that look for remedies.
+    # These two are for the trials that look for remedies.
     watches: bool = False  # for what could be changed
     edits: tuple[Edit, ...] = ()
-    variables: tuple[tuple[str, str], ...] = ()  # of the environment
     workload: Workload | None = None  # for a server
     stdin: int | None = None  # the descriptors of the program's streams, if not ours
     stdout: int | None = None

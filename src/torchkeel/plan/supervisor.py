@@ -196,7 +196,6 @@ class _Plan:
     def _environment(self) -> dict[str, str]:
         request, scratch = self._request, self._guard.overlay.scratch
         environment = environment_for(self._options(), _RUNTIME) | tracker_settings(scratch)
-        environment |= request.variables
         if request.world_size:
             environment |= choose_rank(request.rank, request.world_size).environment()
         return environment

@@ -29,7 +29,7 @@ def active() -> VirtualGpu | None:
     return _active
 
 
-def prepare(profile: DeviceProfile, conf: str | None) -> None:
+def prepare(conf: str | None) -> None:
     """Check the settings, and build the bridge, for processes yet to be started."""
     _checked_settings(conf)
     build.bridge_library(_torch_folder())

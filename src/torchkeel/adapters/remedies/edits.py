@@ -53,12 +53,12 @@ class Flags(Edit):
 
 
 @dataclass(frozen=True)
-class Variable(Edit):
-    name: str
+class AllocatorSettings(Edit):
+    variable: str
     value: str
 
     def how(self) -> Iterator[str]:
-        yield f"Set in the environment: {self.name}={shlex.quote(self.value)}"
+        yield f"Set in the environment: {self.variable}={shlex.quote(self.value)}"
 
 
 @dataclass(frozen=True)

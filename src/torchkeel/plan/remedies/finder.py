@@ -6,8 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from torchkeel.adapters.remedies.changes import STATE, Change, Code, Effect
-from torchkeel.adapters.remedies.edits import Arguments, Edit, Flags, Ranks, Variable
-from torchkeel.gpu_allocator.settings import VARIABLES
+from torchkeel.adapters.remedies.edits import AllocatorSettings, Arguments, Edit, Flags, Ranks
 from torchkeel.plan.remedies import chooser
 from torchkeel.plan.remedies.chooser import Changes
 from torchkeel.plan.remedies.shortfall import lacks_room, with_shortfall
@@ -114,7 +113,7 @@ class Finder:
         if shortfall is None:
             return
         if settings := shortfall.expandable_settings:
-            edits = (Variable(self._whole.card.platform.allocator_variable, settings),)
+            edits = (AllocatorSettings(self._whole.card.platform.allocator_variable, settings),)
             yield Change(Code.EXPANDABLE_SEGMENTS, "expandable segments", Effect.NONE, edits)
         for factor in (2, 4) if ranks and shortfall.is_sharded else ():
             count, leaves = (ranks or 1) * factor, dict.fromkeys(STATE, 1 / factor)
@@ -141,12 +140,8 @@ def _edited(request: Request, edits: list[Edit]) -> Request:
         match edit:
             case Flags(words):
                 request = dataclasses.replace(request, command=(*request.command, *words))
-            case Variable(name, value) if name in VARIABLES:
+            case AllocatorSettings(_, value):
                 request = dataclasses.replace(request, conf=value)
-            case Variable(name, value):
-                request = dataclasses.replace(
-                    request, variables=(*request.variables, (name, value))
-                )
             case Ranks(count):
                 request = dataclasses.replace(request, world_size=count, cards=1)
     return request

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from torchkeel.adapters.remedies import signs
 from torchkeel.adapters.remedies.changes import USUALLY_LEAVES, Code, Part
 from torchkeel.analysis.devices import DeviceAnalysis
 from torchkeel.analysis.lifetimes import Allocation
@@ -26,19 +27,7 @@ _BY_KIND = {
     Kind.OPTIMIZER_STATE: Part.OPTIMIZER_STATE,
     Kind.KV_CACHE: Part.KV_CACHE,
 }
-# These are matched against the "file:function" of frames.
-_DECODES = re.compile(r"(autoencoder\w*|vae)\.py:")
-_SCORES = re.compile(
-    r":(eager_attention_forward|get_attention_scores|multi_head_attention_forward)"
-)
-_ALREADY = {
-    Code.CHECKPOINTING: r"torch/utils/checkpoint\.py|activation_checkpointing/",
-    Code.CHUNKED_LOSS: r"fused_linear|cut_cross_entropy|chunked",
-    Code.QUANTIZE: r"/(bitsandbytes|torchao|quantizers)/(?!optim)",
-}
-_SHARDS = r"torch/distributed/(fsdp|tensor)/|deepspeed/runtime/zero/"
 _COMPUTES_SCORES = re.compile(r"softmax|\.mT\b|transpose\(-[12], *-[12]\)|masked_fill")
-_SMALL_STATE = re.compile(r"8bit|4bit|Adafactor|SGD|Paged", re.IGNORECASE)
 
 
 def lacks_room(plan: Plan) -> bool:
@@ -86,7 +75,7 @@ def with_shortfall(plan: Plan) -> Plan:
         ruled_out=frozenset(ruled_out),
         expandable_settings=settings,
         expandable_bytes=expanded,
-        is_sharded=bool(plan.world_size and re.search(_SHARDS, files)),
+        is_sharded=bool(plan.world_size and signs.SHARDS.search(files)),
     )
     return dataclasses.replace(plan, devices=(device, *plan.devices[1:]), shortfall=shortfall)
 
@@ -137,11 +126,11 @@ def _part_by_origin(origin: Origin) -> Part | None:
     if origin.phase is Phase.OPTIMIZER:
         return Part.OPTIMIZER_SCRATCH
     stack = "\n".join(f"{frame.filename}:{frame.name}" for frame in origin.path)
-    if _DECODES.search(stack):
+    if signs.DECODES.search(stack):
         return Part.DECODING
     line = linecache.getline(*origin.site[:2]) if origin.site else ""
     is_by_hand = _COMPUTES_SCORES.search(line) and not re.search("log_softmax|logits", line)
-    return Part.ATTENTION if is_by_hand or _SCORES.search(stack) else None
+    return Part.ATTENTION if is_by_hand or signs.MAKES_SCORES.search(stack) else None
 
 
 def _files(analysis: DeviceAnalysis) -> str:
@@ -152,14 +141,14 @@ def _files(analysis: DeviceAnalysis) -> str:
 def _ruled_out(plan: Plan, files: str) -> Iterator[Code]:
     """What the job does already, or has no use for."""
     setup, trains = plan.setup, bool(plan.setup.optimizers or plan.steps)
-    yield from (code for code, pattern in _ALREADY.items() if re.search(pattern, files))
+    yield from (code for code, pattern in signs.ALREADY_MADE.items() if re.search(pattern, files))
     if setup.weight_dtype not in (None, "float32"):
         yield from (Code.AUTOCAST, Code.HALF_WEIGHTS)
     if setup.is_under_autocast:
         yield Code.AUTOCAST
     if not setup.records_graph or (trains and not setup.is_evaluating):
         yield Code.NO_GRAD
-    if _SMALL_STATE.search(str(setup.optimizers)):
+    if signs.SMALL_STATE.search(str(setup.optimizers)):
         yield Code.OPTIMIZER_8BIT
     if not trains:
         yield from (Code.CHECKPOINTING, Code.SHARD)

@@ -23,8 +23,7 @@ _PROBE_LEAP = 32  # one plan's forecast only guesses which allocations grow
 
 def search(question: Question, progress: Progress, interrupt: threading.Event) -> Search:
     """Setting `interrupt` ends the search, with the rows that are complete."""
-    for profile in question.profiles:
-        virtual_gpu.prepare(profile, question.request.conf)
+    virtual_gpu.prepare(question.request.conf)
     trials, combinations = Trials(interrupt), question.combinations()
     traces: list[list[Trace]] = [[] for _ in combinations]
     rows: dict[tuple[DeviceProfile, int], Row] = {}

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from torchkeel.gpu_allocator.allocator import CachingAllocator
-from torchkeel.snapshots.statistics import Stat
+from torchkeel.gpu_allocator.allocator import CachingAllocator, Stat
 from torchkeel.virtual_gpu.bridge.native import bridge
 from torchkeel.virtual_gpu.cuda import pools
 from torchkeel.virtual_gpu.gpu import VirtualGpu
@@ -115,4 +114,4 @@ def _observed(shortage: Any) -> tuple[int, int, int, int]:
 def _no_host_stats() -> dict[str, Any]:
     """Pinned memory is ordinary host memory here, with no cache to count."""
     names = ("allocations", "allocated_bytes", "active_requests", "active_bytes")
-    return {name: Stat().as_dict() for name in names} | {"num_host_alloc": 0, "num_host_free": 0}
+    return {name: Stat()._asdict() for name in names} | {"num_host_alloc": 0, "num_host_free": 0}

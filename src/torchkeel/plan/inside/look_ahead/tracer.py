@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from torchkeel.adapters.model_calls import MODEL_CALLS
+from torchkeel.adapters.model_calls import MODEL_CALLS, PROGRESS_BARS
 from torchkeel.analysis.origins import Owner
 from torchkeel.plan.coverage import LoaderCoverage
 from torchkeel.plan.inside.look_ahead import _stack, frames
@@ -163,7 +163,7 @@ class Tracer:
             return self._begin_call
         if frames.owner_of(filename) is Owner.USER:
             return self._follow
-        if filename.endswith("/tqdm.py"):  # a progress bar, whose conditions follow the clock
+        if filename.endswith(PROGRESS_BARS):
             return None
         if frames.owner_of(filename) is Owner.LIBRARY and _package_of(frame) in self.packages:
             return lambda frame: None if self._call else self._follow(frame)
