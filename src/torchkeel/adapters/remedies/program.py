@@ -19,6 +19,7 @@ _OWN_CHECKPOINTING = (
     *("activation_checkpointing_enable", "gradient_checkpointing_enable"),
     *("enable_gradient_checkpointing", "set_grad_checkpointing"),
 )
+_SUPPORTS_CHECKPOINTING = ("supports_gradient_checkpointing", "_supports_gradient_checkpointing")
 _RECOMPUTE = (
     "layer.forward = "
     "functools.partial(torch.utils.checkpoint.checkpoint, layer.forward, use_reentrant=False)"
@@ -89,7 +90,7 @@ def checkpointing_line(model: Any) -> str | None:
     """The line that makes a model recompute each of its layers in backward."""
     for path, module in model.named_modules():
         method = next((name for name in _OWN_CHECKPOINTING if hasattr(type(module), name)), None)
-        if method:
+        if method and all(getattr(module, name, True) for name in _SUPPORTS_CHECKPOINTING):
             return f"{_reference(path)}.{method}()"
     stacks = [f"*{_reference(path)}" for path in _stacks_of_layers(model, "")]
     layers = f"[{', '.join(stacks)}]" if stacks[1:] else "".join(stacks)[1:]
