@@ -65,7 +65,7 @@ def test_a_server_that_refuses_says_what_would_start(tmp_path):
     result, _ = plan(tmp_path, "--remedies", *SERVE, *options, max_position_embeddings=1 << 21)
     server = result["server"]
     assert [reason["code"] for reason in result["reasons"]] == ["server_refused"]
-    assert server["longest_length"] == pytest.approx(server["kv_cache_bytes"] / TOKEN_BYTES, 0.01)
+    assert server["longest_length"] == pytest.approx(server["kv_cache_bytes"] / TOKEN_BYTES, 0.03)
     assert {each["changes"][0]: each["verdict"] for each in result["remedies"]} == {
         **dict.fromkeys(("memory_share", "cache_8bit", "shorter_input", "shard"), "fits"),
         "quantize": "does_not_fit",

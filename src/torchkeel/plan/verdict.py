@@ -200,6 +200,7 @@ def _from_memory(usage: Usage, outcome: Outcome) -> Iterator[Reason]:
     if evidence.server:
         yield from from_server(evidence.server)
         if not evidence.has_optimizer:
+            yield from gaps.from_gaps(evidence)
             return
     for line in evidence.idle_optimizers:
         yield _doubt(

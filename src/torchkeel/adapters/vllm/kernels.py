@@ -1,6 +1,8 @@
 """The kernels of vLLM and FlashInfer that their schemas alone don't describe."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +20,27 @@ from torchkeel.virtual_gpu.tensors import tensors_in
 
 
 def install(gpu: VirtualGpu) -> None:
+    # DeepGEMM calls CUDA itself. CUTLASS and Triton then take the same FP8 weights.
+    os.environ.update(VLLM_USE_DEEP_GEMM="0", VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER="0")
     custom.WRAPPERS.add("vllm")  # attention and experts: Python that allocates, and calls kernels
     custom.STAND_INS["_C::get_cuda_view_from_cpu_tensor"] = _device_view
     custom.STAND_INS["_C::weak_ref_tensor"] = torch.ops.torchkeel_virtual.borrow.default
     when_imported("vllm.vllm_flash_attn.flash_attn_interface", _describe_attention)
     patching.replace("flashinfer.jit.core:JitSpec.build_and_load", lambda *_, **__: _Unbuilt(gpu))
     _compile_equal_layers_once()
+
+    @patching.wrap("vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd")
+    def fourth_attention(_original: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
+        """FlashAttention 4 is no operator. It would be compiled, and launched through CUDA."""
+        if not (isinstance(q, Tensor) and q.is_cuda):  # a warm-up only compiles it
+            return None
+        out = options.get("out")
+        made, sums = _attention_results(q, v, out)
+        out = made if out is None else out
+        launch = KernelLaunch(bridge.current_device(), "flash_attention", [q, k, v], [out, sums])
+        gpu.events.emit(launch)
+        is_old = sys.modules["vllm"].__version__.startswith("0.19.")
+        return (out, sums) if is_old else (out, sums, None, None, None)
 
 
 def _device_view(pinned: Tensor) -> Tensor:
@@ -35,16 +52,17 @@ def _device_view(pinned: Tensor) -> Tensor:
     return view.set_(storage, pinned.storage_offset(), pinned.shape, pinned.stride())
 
 
-def _describe_attention() -> None:
-    def results(q: Tensor, v: Tensor, out: Tensor | None) -> list[Tensor]:
-        made = q.new_empty(0) if out is not None else q.new_empty(*q.shape[:-1], v.shape[-1])
-        return [made, q.new_empty(q.shape[-2], q.shape[0], dtype=torch.float32)]
+def _attention_results(q: Tensor, v: Tensor, out: Tensor | None) -> list[Tensor]:
+    made = q.new_empty(0) if out is not None else q.new_empty(*q.shape[:-1], v.shape[-1])
+    return [made, q.new_empty(q.shape[-2], q.shape[0], dtype=torch.float32)]
 
+
+def _describe_attention() -> None:
     def third(q: Tensor, _k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-        return [*results(q, v, rest[3]), q.new_empty(0), q.new_empty(0)]
+        return [*_attention_results(q, v, rest[3]), q.new_empty(0), q.new_empty(0)]
 
     fakes: dict[str, Callable[..., Any]] = {
-        "_vllm_fa2_C::varlen_fwd": lambda q, _, v, out, *__: results(q, v, out),
+        "_vllm_fa2_C::varlen_fwd": lambda q, _, v, out, *__: _attention_results(q, v, out),
         "_vllm_fa3_C::fwd": third,
         "_vllm_fa3_C::get_scheduler_metadata": lambda batch, *rest: rest[7].new_empty(batch + 1),
     }

@@ -20,15 +20,18 @@ def before_config(gpu: VirtualGpu, options: Any) -> None:
     for name, reason in _UNMODELLED.items():
         if getattr(options, name) > 1:
             raise gpu.findings.refuse(f"vLLM's --{name.replace('_', '-')}", reason)
-    if options.kv_transfer_config or options.enable_sleep_mode:
+    if options.kv_transfer_config or options.ec_transfer_config or options.enable_sleep_mode:
         reason = "they are not modelled. Plan without them"
-        raise gpu.findings.refuse("vLLM's KV connectors and sleep mode", reason)
+        raise gpu.findings.refuse("vLLM's cache connectors and sleep mode", reason)
     _refuse_formats(gpu, options.load_format)
     options.load_format, options.model_loader_extra_config = "dummy", {}
     folder = Path(options.tokenizer or options.model)
     if folder.is_dir() and not any(any(folder.glob(each)) for each in _TOKENIZER_FILES):
         options.skip_tokenizer_init = True
-    options.distributed_executor_backend, options.nnodes = "uni", 1
+    options.kv_events_config = options.otlp_traces_endpoint = None  # which would open sockets
+    if options.distributed_executor_backend != "external_launcher":
+        options.distributed_executor_backend = "uni"
+    options.nnodes = 1
     if options.tensor_parallel_size > 1:
         options.distributed_executor_backend = "external_launcher"  # which starts only one rank
         options.disable_custom_all_reduce = True
@@ -40,10 +43,12 @@ def before_config(gpu: VirtualGpu, options: Any) -> None:
 def after_config(gpu: VirtualGpu, config: Any) -> None:
     model, note = config.model_config, gpu.findings.note
     _refuse_formats(gpu, model.quantization)
+    quantization = getattr(model.hf_config, "quantization_config", None)
     unchecked = {
         "a vision or audio encoder": model.is_multimodal_model,
         "state-space layers": model.is_hybrid or model.is_attention_free,
         "speculative decoding": config.speculative_config,
+        "FP8 weights in blocks": "weight_block_size" in str(quantization),
         "LoRA adapters": config.lora_config,
         "expert parallelism": config.parallel_config.enable_expert_parallel,
     }

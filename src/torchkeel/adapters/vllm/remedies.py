@@ -57,6 +57,6 @@ def _safe_length(server: Server) -> int:
     """One that leaves room for the error of the allowances."""
     if not server.kv_cache_bytes:
         return 0
-    longest = server.longest_length or server.max_length
-    share = max(1 - 1.5 * server.doubt_bytes / server.kv_cache_bytes, 0)
+    longest = (server.longest_length or 0) if server.refusal else server.max_length
+    share = max(1 - 2 * server.doubt_bytes / server.kv_cache_bytes, 0)
     return int(longest * share) // _LENGTH_STEP * _LENGTH_STEP

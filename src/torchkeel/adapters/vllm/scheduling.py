@@ -24,20 +24,25 @@ def plan_load(gpu: VirtualGpu, core: Any, workload: Workload, *, is_old: bool) -
         why = "the speed of speculative decoding depends on how many guesses are right"
     elif model.runner_type != "generate" or model.is_encoder_decoder:
         why = "only models that continue a prompt are timed"
-    elif load := run_load(workload, _Engine(gpu, core, is_old)):
-        core.scheduler.finish_requests(None, _finished_status())
-        core.scheduler.reset_prefix_cache()
-        return load
     else:
-        why = f"each is longer than the server's limit of {model.max_model_len:,} tokens"
+        try:
+            if load := run_load(workload, _Engine(gpu, core, is_old)):
+                return load
+            why = f"each is longer than the server's limit of {model.max_model_len:,} tokens"
+        except Exception as error:  # the server has started all the same
+            why = f"torchkeel can't time this model ({error!r:.200})"
+        finally:
+            _clear(core.scheduler)
     gpu.findings.note("no_load", f"The requests were not run, because {why}.")
     return None
 
 
-def _finished_status() -> Any:
+def _clear(scheduler: Any) -> None:
+    """A script may go on to use the engine."""
     from vllm.v1.request import RequestStatus
 
-    return RequestStatus.FINISHED_ABORTED
+    scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
+    scheduler.reset_prefix_cache()
 
 
 class _Engine:

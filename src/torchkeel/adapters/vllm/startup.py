@@ -26,6 +26,7 @@ _LACK_OF_MEMORY = re.compile(
 )
 _ANSWER_TOKENS = 4
 _LARGE_TABLE_BYTES = 16 << 20
+_MARGIN_BYTES, _USUAL_GRAPH_BYTES = 1 << 30, 3 << 29  # vLLM's own, and a guess on the safe side
 
 
 def install(gpu: VirtualGpu, *, is_old: bool) -> None:
@@ -61,6 +62,15 @@ def _unwritten_zeros(zeros: Any, *size: Any, **options: Any) -> Any:
     return table
 
 
+def _taken_later(config: Any) -> int:
+    """A cache that grows is checked again after the warm-up, so the first check says too much."""
+    cache = config.cache_config
+    if not getattr(cache, "enable_extensible_kv_cache", False) or cache.num_gpu_blocks:
+        return 0
+    margin = _MARGIN_BYTES if (cache.gpu_memory_utilization or 1) > 0.95 else _MARGIN_BYTES // 4
+    return margin + _USUAL_GRAPH_BYTES * (not config.model_config.enforce_eager)
+
+
 class _Start:
     _server: Server
 
@@ -87,7 +97,7 @@ class _Start:
                 original(core, config, *args, **kw)
                 self._read_cache(core)
             except (ValueError, RuntimeError) as error:
-                self._note_refusal(str(error))
+                self._note_refusal(str(error), _taken_later(config))
                 raise
             finally:
                 self._graphs_per_capture = 0
@@ -133,18 +143,19 @@ class _Start:
             self._server.spare_bytes = torch.cuda.mem_get_info(device)[0] - size
             raise torch.AcceleratorError("CUDA error: out of memory")
 
-    def _note_refusal(self, message: str) -> None:
+    def _note_refusal(self, message: str, taken_later: int) -> None:
         if not _LACK_OF_MEMORY.search(message):
             return
         server = self._server
         server.refusal = message.partition(" See http")[0].strip()
         if "No available memory" in message:
             server.kv_cache_bytes = 0
-        if found := re.search(r"maximum model length is (\d+)", message):
-            server.longest_length = int(found[1])
         if found := re.search(r"([\d.]+) GiB KV cache is needed.*?\(([\d.]+) GiB\)", message):
             needed, server.kv_cache_bytes = (int(float(each) * 2**30) for each in found.groups())
             server.request_bytes, server.spare_bytes = needed, server.kv_cache_bytes - needed
+            share = 1 - taken_later / max(server.kv_cache_bytes, 1)
+            if share > 0 and (found := re.search(r"maximum model length is (\d+)", message)):
+                server.longest_length = int(int(found[1]) * share)
 
     def _read_cache(self, core: Any) -> None:
         server, config, cache = self._server, core.vllm_config, core.scheduler.kv_cache_config
