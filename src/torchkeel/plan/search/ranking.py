@@ -26,14 +26,14 @@ def efforts(search: Search) -> list[Effort]:
     timed = [(row, row.plan.timing) for row in search.rows if row.plan.fits and row.plan.timing]
     if not timed:
         return []
-    first, found = timed[0][0].plan, []
+    first, found, are_jobs = timed[0][0].plan, [], have_jobs(search)
     for row, timing in timed:
         job, share = row.plan.job, 1.0
-        is_by_epochs = have_jobs(search) and job and first.job and job.steps != first.job.steps
+        is_by_epochs = are_jobs and job and first.job and job.steps != first.job.steps
         if not is_by_epochs and _work(row.plan) and _work(first):
             share = _work(first) / _work(row.plan)
         repeats = 1 if timing.step_seconds is None else STEPS
-        seconds = share * (job.seconds if job and have_jobs(search) else repeats * timing.seconds)
+        seconds = share * (job.seconds if job and are_jobs else repeats * timing.seconds)
         found.append(Effort(row, seconds, row.plan.cost_of(seconds), abs(share - 1) > 0.01))
     return found
 

@@ -28,7 +28,9 @@ MANY_ROWS = 12
 def table(search: Search) -> tuple[list[str], list[list[str]]]:
     """The titles, and the cells of each row. Columns that would be empty are left out."""
     efforts = {id(each.row): each for each in ranking.efforts(search)}
-    rows = [_cells(search, row, efforts.get(id(row))) for row in search.rows]
+    is_whole = ranking.have_jobs(search) and not any(each.is_scaled for each in efforts.values())
+    work = "Whole job" if is_whole else "Same work"
+    rows = [_cells(search, row, efforts.get(id(row)), work) for row in search.rows]
     columns = zip(*rows, strict=True)
     used = [index for index, column in enumerate(columns) if any(text for _, text in column)]
     titles = [rows[0][index][0] for index in used]
@@ -43,7 +45,9 @@ def unfolded(search: Search) -> list[Row]:
     return [row for row in rows if row.plan.verdict is not Verdict.DOES_NOT_FIT] or rows[-1:]
 
 
-def _cells(search: Search, row: Row, effort: ranking.Effort | None) -> list[tuple[str, str]]:
+def _cells(
+    search: Search, row: Row, effort: ranking.Effort | None, work: str
+) -> list[tuple[str, str]]:
     plan, headroom = row.plan, row.plan.devices[0].headroom_bytes
     cells = [("Card", plan.card.name), *row.values.items()]
     if search.largest:
@@ -57,10 +61,7 @@ def _cells(search: Search, row: Row, effort: ranking.Effort | None) -> list[tupl
         ("Needs", needs(plan)),
         ("Headroom", size(max(headroom, 0)) if plan.fits and headroom is not None else ""),
         ("Step", _step(plan)),
-        (
-            "Whole job" if ranking.have_jobs(search) else "Same work",
-            timing.duration(effort.seconds) if effort else "",
-        ),
+        (work, timing.duration(effort.seconds) if effort else ""),
         ("Cost", timing.money(effort.cost) if effort and effort.cost is not None else ""),
     ]
 

@@ -27,6 +27,7 @@ class ModuleTracker:
     def __init__(self) -> None:
         self._numbers = {CUBLAS_WORKSPACE: WORKSPACE_MODULE}
         self._known: dict[int, ref[nn.Module]] = {}  # by id: a module may define its own equality
+        self._forget_natively = native.forget_module  # modules may outlive our globals at exit
 
     def role_in(self, stack: Stack) -> tuple[int, int, int]:
         """The role of the innermost frame that has one, its depth, and the module that it names."""
@@ -67,7 +68,7 @@ class ModuleTracker:
 
     def _forget(self, module_id: int, _dead: object) -> None:
         self._known.pop(module_id, None)
-        native.forget_module(module_id)
+        self._forget_natively(module_id)
 
 
 @cache
