@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import textwrap
 from unittest import mock
 
 import pytest
@@ -97,7 +98,7 @@ class _Edited:
     def _indent(self, first, last, line):
         margin = self._margin(first)
         for number in range(int(first), int(last or first) + 1):
-            self.lines[number] = "    " + self.lines[number]
+            self.lines[number] = textwrap.indent(self.lines[number], "    ")
         self.lines[int(first)] = f"{margin}{line}\n{self.lines[int(first)]}"
 
     def _pass(self, number, callee, values, without=None):
