@@ -52,13 +52,31 @@ def test_a_wrong_example_is_noticed(mistake, complaints):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+def links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+        yield page.parent / path if path else page, anchor
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in links(page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target.name}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *manual = PAGES
+    assert set(manual) <= {target for target, _ in links(readme)}
+
+
+def test_the_code_names_only_pages_that_exist():
+    files = [*ROOT.glob("scripts/*"), *ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("src/**/*.py")]
+    text = "".join(file.read_text() for file in files if file.is_file())
+    named = {ROOT / path for path in re.findall(r"(?<![\w/])docs/[\w-]+\.md", text)}
+    assert named
+    assert named <= set(PAGES)

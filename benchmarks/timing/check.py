@@ -1,6 +1,6 @@
 """Compares the clock with published times of whole programs that it was not fitted to.
 
-python benchmarks/timing/check.py DATA [--plot docs/time.svg] [--each]
+python benchmarks/timing/check.py DATA [--plot docs/images/time.svg] [--each]
 """
 
 import argparse

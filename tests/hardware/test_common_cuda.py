@@ -39,7 +39,13 @@ OLDEST = torch.__version__ < "2.10"
 
 
 def deliberately_differs(gate, profile):
-    """The differences that docs/hardware.md lists, which hold in some version of PyTorch."""
+    """Where we differ from some version of PyTorch, and mean to.
+
+    SM numbers, cuDNN and cuSPARSE are NVIDIA's alone; PyTorch reads gfx942 as SM 9.4, and calls
+    MIOpen cuDNN. What the hardware only converts is emulated, as is Intel's efficient attention.
+    Flash attention must be in the build, MX GEMM needs CUDA 12.8, and an unknown architecture has
+    no features. `multi_gpu` counts Intel's cards too, and without a GPU `bf16` speaks of the CPU.
+    """
     if profile.backend == "rocm":
         return gate.startswith("sm") or gate == "cudnn"
     if profile.backend == "xpu":

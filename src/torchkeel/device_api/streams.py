@@ -37,6 +37,23 @@ class Stream(_Interface):
 
     On the CPU it has a worker thread, whose operators use `threads` threads and may be pinned to
     `cores`; either one implies the CPU. `priority` is a GPU's, and has no effect there.
+    `threads` defaults to the number of `cores`, or else to PyTorch's. Neither affects other threads
+    or a `with stream(s):` block. The worker starts at the first launch, and ends when the stream
+    has been dropped and its queue is empty. A launch can be cancelled until it starts.
+
+    Making the current stream wait blocks the caller, whose next line is that stream's later work.
+    A wait that could never end raises a RuntimeError, unless it goes through
+    `concurrent.futures.wait` or the program's own locks. Each `synchronize` raises one exception
+    that nobody has seen, the oldest, and later launches still run.
+
+    On cuda and xpu it is a subclass of PyTorch's. `launch` waits for the current stream, calls the
+    function on the calling thread and keeps its inputs alive. Its future can't be cancelled, and a
+    changed input isn't noticed. A wait between a CPU's stream and a GPU's blocks the caller. That
+    is tested on the virtual GPU and on mocks, not on a real card.
+
+    After `install()`, `torch.cpu.Stream(priority=0, *, threads=None, cores=None)` is such a stream
+    too. Its `record_event` returns an event, except to FSDP, which takes one as proof of a GPU. A
+    copy or a pickle of it is a new, idle stream. `torch.compile` breaks its graph at these calls.
     """
 
     device: torch.device

@@ -1,7 +1,7 @@
 """Which number formats and kernels a device has: one rule for a real card and for its profile.
 
 The ranges are those that PyTorch's own kernels check (sdp_utils.cpp) or that its tests assume
-(common_cuda.py). docs/hardware.md lists where we differ from the latter.
+(common_cuda.py). tests/hardware/test_common_cuda.py lists where we differ from the latter.
 """
 
 from collections.abc import Callable

@@ -102,7 +102,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Plan:
-    """Its fields follow the keys of the JSON: see docs/plan-json.md."""
+    """Its fields follow the keys of the JSON: see docs/formats.md."""
 
     verdict: Verdict
     reasons: tuple[Reason, ...]  # the strongest first

@@ -1,4 +1,4 @@
-"""The JSON result of `torchkeel report`. Its keys are a promise: see docs/report.md."""
+"""The JSON result of `torchkeel report`. Its keys are a promise: see docs/formats.md."""
 
 from typing import Any
 

@@ -29,7 +29,21 @@ def staged(operator: object) -> Callable[[Kernel], Kernel]:
     """Decorates an operator's CPU kernel, so that its `symm_mem_args` accept any tensor.
 
     The kernel gets them contiguous and in symmetric memory, once every rank has put its own there.
-    If the schema says that it writes to one, the result is copied back.
+    If the schema says that it writes to one, the result is copied back. The ranks also meet after
+    the kernel, so it needs no barrier of its own:
+
+        @torch.library.custom_op("mylib::all_gather", mutates_args=(), device_types="cpu")
+        @staged("mylib::all_gather")
+        def all_gather(shard: torch.Tensor, group: str) -> torch.Tensor:
+            handle = rendezvous(shard, group)
+            ranks = range(handle.world_size)
+            return torch.stack([handle.get_buffer(r, shard.shape, shard.dtype) for r in ranks])
+
+        ops.registry.find(all_gather).symm_mem_args.register(["shard"])
+
+    Each named argument is one tensor. The group keeps the buffer for its copy, rounded up to a
+    power of two. Where the ranks share no memory, the kernel gets the arguments as they are. Call
+    the group's argument `group`: with `group_name`, Inductor allocates the argument for CUDA.
     """
     entry = registry.find(operator)
     schema = functools.cache(lambda: _torch.arguments_of(entry.qualname))  # it may come later

@@ -1,4 +1,4 @@
-"""A plan as JSON. Its keys are a promise: see docs/plan-json.md."""
+"""A plan as JSON. Its keys are a promise: see docs/formats.md."""
 
 import dataclasses
 from typing import Any
