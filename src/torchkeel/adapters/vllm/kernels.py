@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -28,6 +28,11 @@ def install(gpu: VirtualGpu) -> None:
     when_imported("vllm.vllm_flash_attn.flash_attn_interface", _describe_attention)
     patching.replace("flashinfer.jit.core:JitSpec.build_and_load", lambda *_, **__: _Unbuilt(gpu))
     _compile_equal_layers_once()
+
+    @patching.wrap("flashinfer.jit.cubin_loader:download_file")
+    def download(*_: object, **__: object) -> NoReturn:
+        reason = "a plan downloads no kernels. Install flashinfer-cubin, and plan again"
+        raise gpu.findings.refuse("FlashInfer's download", reason)
 
     @patching.wrap("vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd")
     def fourth_attention(_original: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
