@@ -24,7 +24,6 @@ _SETTINGS = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_DISABLE_COMPILE_CACHE": "1",  # a real run's compiled kernels can't be loaded here
     "VLLM_USE_AOT_COMPILE": "0",
-    "FLASHINFER_NO_DOWNLOAD": "1",
     # Then collectives go through torch.distributed, where one rank can stand for all.
     "VLLM_DISABLE_PYNCCL": "1",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",

@@ -43,6 +43,14 @@ def before_config(gpu: VirtualGpu, options: Any) -> None:
 def after_config(gpu: VirtualGpu, config: Any) -> None:
     model, note = config.model_config, gpu.findings.note
     _refuse_formats(gpu, model.quantization)
+    if model.is_moe and not model.quantization and config.kernel_config.moe_backend == "auto":
+        config.kernel_config.moe_backend = "triton"  # FlashInfer's would have to be downloaded
+        if (gpu.profile.compute_capability or ()) >= (9, 0):
+            text = (
+                "The experts were planned with Triton's kernels. On this card vLLM may choose "
+                "FlashInfer's, whose speed and scratch memory differ."
+            )
+            note("server_experts", text)
     quantization = getattr(model.hf_config, "quantization_config", None)
     unchecked = {
         "a vision or audio encoder": model.is_multimodal_model,

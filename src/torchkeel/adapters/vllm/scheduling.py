@@ -1,11 +1,16 @@
 """Runs vLLM's own scheduler, with its cache, chunked prompts and preemption, without the model."""
 
+import contextlib
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from torchkeel.adapters.vllm.step_times import StepTimes
+from torchkeel.base.sizes import MAX_SIZE
 from torchkeel.serving.load import Step, run_load
 from torchkeel.serving.result import Load
 from torchkeel.serving.workload import Arrival, Workload
@@ -26,8 +31,9 @@ def plan_load(gpu: VirtualGpu, core: Any, workload: Workload, *, is_old: bool) -
         why = "only models that continue a prompt are timed"
     else:
         try:
-            if load := run_load(workload, _Engine(gpu, core, is_old)):
-                return load
+            with _without_memory_limit(gpu):
+                if load := run_load(workload, _Engine(gpu, core, is_old)):
+                    return load
             why = f"each is longer than the server's limit of {model.max_model_len:,} tokens"
         except Exception as error:  # the server has started all the same
             why = f"torchkeel can't time this model ({error!r:.200})"
@@ -35,6 +41,21 @@ def plan_load(gpu: VirtualGpu, core: Any, workload: Workload, *, is_old: bool) -
             _clear(core.scheduler)
     gpu.findings.note("no_load", f"The requests were not run, because {why}.")
     return None
+
+
+@contextlib.contextmanager
+def _without_memory_limit(gpu: VirtualGpu) -> Iterator[None]:
+    """The trial batches that are timed take scratch memory that no real step does."""
+    allocator = gpu.memory.allocators[torch.cuda.current_device()]
+    capacity, limit = allocator.native.driver.capacity, allocator.native.limit
+    allocator.set_capacity(MAX_SIZE)
+    allocator.native.limit = None
+    try:
+        yield
+    finally:
+        torch.cuda.empty_cache()
+        allocator.set_capacity(capacity)
+        allocator.native.limit = limit
 
 
 def _clear(scheduler: Any) -> None:
