@@ -27,7 +27,7 @@ COMMANDS = ("run", "plan", "report", "replay", "devices")
 _RUNS = (
     "run --virtual-gpu t4 program.py",
     "plan --device t4 program.py",
-    "report plan.pickle ../training.pickle",
+    "report plan.pickle b203b2b/plan.pickle b203b2b/replay.pickle ../training.pickle",
     "replay plan.pickle --tune",
     "replay plan.pickle --capacity 30MiB",
     "devices",

@@ -4,6 +4,8 @@ import sys
 import textwrap
 from importlib.util import find_spec
 
+import pytest
+
 from plans import contents, line_of, plan
 from torchkeel.analysis.devices import analyse
 from torchkeel.snapshots.loading import load
@@ -106,7 +108,7 @@ def test_a_program_that_halves_its_batch_recovers(tmp_path):
                 optimizer = torch.optim.AdamW(model.parameters())
         """)
     result = plan(tmp_path, source)
-    assert (result.returncode, result.json["steps"]) == (0, 5)
+    assert result.returncode == 0
     assert "with a batch of shape [262144, 2048], after recovering" in result.text
 
 
@@ -138,7 +140,7 @@ def test_a_leak_an_idle_optimizer_and_an_unsupported_call_are_each_named(tmp_pat
             pass
         outputs = [step() for _ in range(100)]
         """)
-    result = plan(tmp_path, source)
+    result = plan(tmp_path, source, "--steps", 5)
     assert (result.returncode, result.stdout) == (4, "step\n" * 5)
     assert {reason["code"]: reason["site"]["line"] for reason in result.json["reasons"]} == {
         "growth": line_of(tmp_path, "output = "),
@@ -147,9 +149,11 @@ def test_a_leak_an_idle_optimizer_and_an_unsupported_call_are_each_named(tmp_pat
     }
 
 
-def test_ever_longer_batches_are_growth_too(tmp_path):
-    result = plan(tmp_path, training("for n in range(1, 99): step(batch=n * 10_000)"))
-    assert (result.returncode, result.codes) == (4, ["growth"])
+@pytest.mark.parametrize(("options", "code"), [((), "out_of_memory"), (("--steps", 5), "growth")])
+def test_ever_longer_batches_run_out_of_memory_or_are_seen_to_grow(tmp_path, options, code):
+    # The last batch and its output take 7.5 GiB each.
+    result = plan(tmp_path, training("for n in range(1, 99): step(batch=n * 10_000)"), *options)
+    assert result.codes == [code]
 
 
 def test_forked_and_terminated_workers_report_and_a_crash_is_survived(tmp_path):

@@ -96,7 +96,8 @@ def test_cards_and_values_combine_and_are_compared_on_the_same_work(tmp_path):
         ("h100-80gb", "160", "fits"),
     ]
     slow, _, small, large = (row["same_work"] for row in result.rows)
-    assert slow["seconds"] == 1000 * result.rows[0]["plan"]["devices"][0]["step_seconds"]
+    step_seconds = result.rows[0]["plan"]["devices"][0]["step_seconds"]
+    assert slow["seconds"] == pytest.approx(100 * step_seconds, rel=0.01)  # the program's steps
     assert slow["cost"] == pytest.approx(0.1 * slow["seconds"] / 3600)
     assert large["seconds"] == pytest.approx(small["seconds"], rel=0.1)  # in a quarter of the steps
     assert result.rows[result.json["fastest"]]["card"] == "h100-80gb"

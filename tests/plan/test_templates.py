@@ -12,7 +12,6 @@ import pytest
 
 from plans import contents
 from torchkeel import find_profile
-from torchkeel.plan.answer import answer
 from torchkeel.plan.planner import Planner
 from torchkeel.plan.request import Request
 from torchkeel.plan.templates import split_command
@@ -69,7 +68,8 @@ def test_a_fork_takes_its_own_arguments_card_settings_and_files(planner, tmp_pat
     with ThreadPoolExecutor(2) as threads:
         too_large = threads.submit(run, planner.plan, "4000000", "more")
         forked, was_forked, lines = run(planner.plan, "4000000", **settings)
-    fresh, _, fresh_lines = run(answer, "4000000", **settings)
+    with contextlib.closing(Planner(forks=False)) as other:
+        fresh, _, fresh_lines = run(other.plan, "4000000", **settings)
 
     assert (was_forked, lines) == (True, fresh_lines)
     assert lines[0].startswith("shared4000000 ")

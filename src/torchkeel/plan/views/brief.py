@@ -59,7 +59,10 @@ def _sections(plan: Plan) -> Iterator[Iterable[_Paragraph]]:
     headline = plain(wording.headline(plan), STYLES.get(plan.verdict, "bold red"))
     yield [_Paragraph(_Rank.ESSENTIAL, headline), *_explanation(plan)]
     yield [*_server(plan), *([] if plan.lone_server else _figures(plan))]
-    if plan.remedies is None and (shown := budget.shown_moment(plan)):
+    if plan.remedies is not None:  # their table ends the result
+        yield _caveats(plan)
+        return
+    if shown := budget.shown_moment(plan):
         yield _holders(*shown)
     yield [*_caveats(plan), _Paragraph(_Rank.ESSENTIAL, plain("--verbose has the rest.", "dim"))]
 
