@@ -96,6 +96,7 @@ def test_every_way_to_download_skips_the_large_tensors(tmp_path, hub):
     assert sorted(os.listdir(tmp_path)) == ["hf", "own-cache", "program.py"]
 
 
+@pytest.mark.slow
 def test_a_busy_hub_is_asked_again_and_never_for_the_whole_file(tmp_path, hub):
     write_weights(hub.root / "me/one/model.safetensors")
     hub.troubles += [("HEAD", 429), ("HEAD", 503), ("GET", 429), ("GET", "cut")]
@@ -195,6 +196,7 @@ def test_what_cannot_be_skipped_is_announced_and_what_is_cached_is_used(tmp_path
     assert whole.read_bytes() == (hub.root / "whole/one/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_transformers_loads_shards_and_a_real_run_still_downloads_them(tmp_path, hub):
     config = transformers.LlamaConfig(
         vocab_size=20_000, hidden_size=256, intermediate_size=256, num_hidden_layers=1

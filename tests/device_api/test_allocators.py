@@ -33,6 +33,7 @@ def test_every_back_end_conforms(compile_c, tmp_path, source, functions, options
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_process_is_whole_after_any_allocation_fails(library):
     allocator = f"{library}:checked_alloc:checked_free"
     program = TESTS / "fixtures" / "fail_each_allocation.py"

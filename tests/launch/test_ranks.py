@@ -39,6 +39,7 @@ def page_labels(path):
     return [device["label"] for device in json.loads(data)["devices"]]
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp2_on_two_nodes_that_share_a_folder(torchrun):
     Path("out.json").write_text("from yesterday")
 

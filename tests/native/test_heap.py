@@ -14,6 +14,7 @@ TOOLS = Path(sys.executable).parent
 
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+@pytest.mark.slow
 def test_the_heap_under_sanitizers(sanitizers):
     build = ROOT / "build" / f"sanitize-{sanitizers.replace(',', '-')}"
     options = [f"-DTORCHKEEL_SANITIZE={sanitizers}", f"-DCMAKE_MAKE_PROGRAM={TOOLS / 'ninja'}"]

@@ -129,6 +129,7 @@ def test_the_trainer_rotates_no_old_checkpoint_away(tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+@pytest.mark.slow
 def test_lightning_keeps_its_old_checkpoint_and_gains_a_log(tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/best.ckpt").write_bytes(b"\0precious")
@@ -188,6 +189,7 @@ print(json.dumps([losses, open("scores.jsonl").read()]))
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+@pytest.mark.slow
 def test_a_real_run_that_resumes_what_it_finds_is_the_same_after_a_plan(tmp_path):
     for name in "planned", "fresh":
         (tmp_path / name).mkdir()

@@ -32,6 +32,7 @@ PROGRAM = """
         ("Mistral", {"sliding_window": 64}, {"num_beams": 2}),
     ],
 )
+@pytest.mark.slow
 def test_memory_and_time_are_those_of_every_token(tmp_path, family, config, options):
     def planned(short):
         source = PROGRAM.format(short=short, family=family, config=config, options=options)

@@ -34,6 +34,7 @@ EPOCHS = """
     """
 
 
+@pytest.mark.slow
 def test_a_shortened_job_takes_as_long_as_the_whole_in_any_order(tmp_path):
     def planned(order, *options):
         program = ("program.py", order)

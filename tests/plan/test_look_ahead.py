@@ -525,6 +525,7 @@ def test_the_trainer_runs_to_its_last_step(tmp_path):
     assert result.coverage["training"][0]["largest_shape"] == [1, 40]
 
 
+@pytest.mark.slow
 def test_lightning_validates_and_follows_the_users_schedule(tmp_path):
     source = """
         import lightning

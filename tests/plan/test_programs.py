@@ -72,6 +72,7 @@ def test_a_loop_is_stopped_where_no_handler_can_run(tmp_path):
     assert recorded.peak_reserved_bytes == device["peak_reserved_bytes"]
 
 
+@pytest.mark.slow
 def test_an_overflow_in_a_child_is_found_though_the_shell_hides_its_status(tmp_path):
     source = training("step(batch=1 << 20)")
     result = plan(

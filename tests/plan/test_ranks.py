@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from torchkeel.snapshots.loading import load
 WEIGHTS = 4096 * 4096 * 4
 
 
+@pytest.mark.slow
 def test_torchrun_in_a_shell_starts_one_rank_which_waits_for_no_other(tmp_path):
     source = """
         import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp

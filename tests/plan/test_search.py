@@ -73,6 +73,7 @@ def test_the_answer_and_the_next_value_are_confirmed_in_few_plans(tmp_path):
     assert execute(TORCHKEEL, *row["command"][1:], cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_program_may_reject_values(tmp_path):
     [row] = searched(tmp_path, "--device", "t4", "--largest", "batch", multiple=8).rows
     assert row["largest"] == 48

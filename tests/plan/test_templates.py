@@ -90,6 +90,7 @@ def test_a_fork_takes_its_own_arguments_card_settings_and_files(planner, tmp_pat
         ("file = open('program.py')", False),
     ],
 )
+@pytest.mark.slow
 def test_a_program_is_forked_only_where_that_is_safe(planner, before, is_forked):
     write(before, "print(globals().get('size'))")
     run(planner.plan, "1")

@@ -31,6 +31,7 @@ for step in range(100_000):
 """
 
 
+@pytest.mark.slow
 def test_one_command_compares_the_vendors_over_a_whole_run(tmp_path):
     (tmp_path / "job.py").write_text(PADDED)
     cards = "h100,mi300x,arc-b580"

@@ -116,6 +116,7 @@ def test_a_search_has_its_table_and_curve(tmp_path, show):
     tab_through(page)
 
 
+@pytest.mark.slow
 def test_a_search_shows_its_winner_with_a_command_that_runs(tmp_path, show):
     options = "--device=t4", "--price=t4=0.35", "--vary=rows=8,900000,0,many", "{rows}"
     result, page = searched(tmp_path, *options), show()

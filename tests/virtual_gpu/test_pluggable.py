@@ -40,6 +40,7 @@ with pytest.raises(RuntimeError, match="already initialized"):
 
 
 @pytest.mark.parametrize("card", ["l4", "arc-b580"])
+@pytest.mark.slow
 def test_the_library_is_called_and_a_plan_refuses_it(card, tmp_path):
     if card == "arc-b580" and not hasattr(torch.xpu.memory, "XPUPluggableAllocator"):
         pytest.skip("this PyTorch has no pluggable allocator for XPUs")

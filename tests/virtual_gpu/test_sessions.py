@@ -43,6 +43,7 @@ def test_session(mode, devices, tmp_path):
 @pytest.mark.timeout(SECONDS)
 @pytest.mark.parametrize("mode", ["planning", "computing"])
 @pytest.mark.parametrize(("vendor", "card"), [("amd", "mi300x"), ("intel", "arc-b580")])
+@pytest.mark.slow
 def test_other_vendors_session(vendor, card, mode, tmp_path):
     """The checks that aren't about NVIDIA's kernels or `torch.cuda`, and the vendor's own."""
     shared = "planning/check_training.py planning/check_ranks.py planning/check_libraries.py"

@@ -27,7 +27,8 @@ def answer(
 ) -> Plan:
     """Setting `interrupt` ends it early, with what is known by then."""
     interrupt, started = interrupt or threading.Event(), time.monotonic()
-    with contextlib.closing(Planner(forks=request.remedies or not request.keep_going)) as planner:
+    # A copy to fork from costs seconds, and most plans need no second run.
+    with contextlib.closing(Planner(forks=request.remedies)) as planner:
         plan = planner.plan(request, interrupt)
         if request.remedies:
             plan = dataclasses.replace(plan, remedies=())
