@@ -346,6 +346,32 @@ def test_it_runs_out_where_the_real_run_would(tmp_path, name):
         assert result.device["out_of_memory"][0]["requested_bytes"] == 10 * GIB
 
 
+def test_a_retry_that_fetches_ahead_and_a_late_optional_import_lose_nothing(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "def probe(): raise ImportError\ntry:\n    probe()\n    import fast\n"
+        "except ImportError:\n    fast = None\n"
+    )
+    source = """
+        def attempt(length):
+            batches = iter(loader([length] * 40))
+            current = next(batches)
+            for following in batches:
+                train(current)
+                current = following
+                import late
+
+        length = 8000
+        while True:
+            try:
+                attempt(length)
+                break
+            except torch.OutOfMemoryError:
+                length //= 4
+        """
+    result = planned(tmp_path, source)
+    assert (result.json["verdict"], result.json["recovered_batch_shape"]) == ("fits", [2, 500])
+
+
 def test_what_can_be_neither_run_nor_bounded_is_a_doubt_with_its_place(tmp_path):
     source = """
         def evaluate():

@@ -68,6 +68,7 @@ class Course:
         self._surveys: dict[tuple[object, ...], tuple[weakref.ref[Any] | None, Survey]] = {}
         self._unread: weakref.WeakKeyDictionary[Any, Frame] = weakref.WeakKeyDictionary()
         self._latest_batches: Batches | None = None
+        self._is_the_pass_that_overflowed = False  # a retry may fetch ahead, but begins a new pass
         self._spent_loop: ast.AST | None = None
         self._first_call: Any = None
         self._kernels, self._busy_at = 0, time.monotonic()
@@ -210,7 +211,8 @@ class Course:
 
     def _serve(self, batches: Batches) -> Any:
         run, coverage = self._run, batches.coverage
-        if run.has_unanswered_overflow and batches is self._latest_batches:
+        self._is_the_pass_that_overflowed &= batches is self._latest_batches
+        if run.has_unanswered_overflow and self._is_the_pass_that_overflowed:
             run.note_dropped_work(coverage.line, is_data=True)
         run.latest_survey, self._latest_batches = batches.survey, batches
         if (length := coverage.batches or 0) > 1 and batches.position % length == 0:
@@ -232,6 +234,7 @@ class Course:
         else:
             run.coverage.stage_at_overflow = None
         run.has_unanswered_overflow |= overflow.raised
+        self._is_the_pass_that_overflowed = True
 
     def _end_in_endless_loop(self) -> None:
         self._spent_loop = self._tracer().loops[-1].head  # type: ignore[assignment]
