@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
 _HEADER = 8
-_FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts use
+FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts use
 
 
 def create_spool(*, inheritable: bool = True) -> list[str | int] | None:
@@ -29,7 +29,7 @@ def create_spool(*, inheritable: bool = True) -> list[str | int] | None:
     try:
         with tempfile.TemporaryFile() as file:
             duplicate = fcntl.F_DUPFD if inheritable else fcntl.F_DUPFD_CLOEXEC
-            descriptor = fcntl.fcntl(file, duplicate, _FIRST_DESCRIPTOR)
+            descriptor = fcntl.fcntl(file, duplicate, FIRST_DESCRIPTOR)
     except OSError:
         return None
     status = os.fstat(descriptor)

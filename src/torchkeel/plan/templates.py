@@ -9,13 +9,13 @@ import threading
 from collections.abc import Hashable, Sequence
 
 from torchkeel.hardware.profile import DeviceProfile
+from torchkeel.launch.spool import FIRST_DESCRIPTOR
 from torchkeel.plan import handover
 from torchkeel.plan.channel import POLL_SECONDS
 from torchkeel.plan.guard.guard import Guard
 from torchkeel.plan.request import Request
 
 _MAX_TEMPLATES = 6  # each idle one holds the RAM of its imports
-_FIRST_DESCRIPTOR = 200  # clear of the numbers that programs and shell scripts use
 _OPTIONS_WITH_A_VALUE = ("-W", "-X")  # of Python
 _FREE_TO_DIFFER = (
     *("profile", "conf", "keep_going", "price_per_hour", "total_steps"),
@@ -35,7 +35,7 @@ class Template:
 
     def invite(self, command: Sequence[str]) -> str:
         """Call this in the process that is about to become the first program."""
-        descriptor = fcntl.fcntl(self.program_end, fcntl.F_DUPFD, _FIRST_DESCRIPTOR)
+        descriptor = fcntl.fcntl(self.program_end, fcntl.F_DUPFD, FIRST_DESCRIPTOR)
         return f"{descriptor} {len(split_command(command)[1])} {os.path.basename(command[0])}"
 
     def suits(self, request: Request) -> bool:

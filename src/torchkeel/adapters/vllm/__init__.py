@@ -76,7 +76,7 @@ def _adapt(gpu: VirtualGpu, *, is_old: bool) -> None:
     def install_parts() -> None:
         from torchkeel.adapters.vllm import kernels, startup, weights
 
-        kernels.install(gpu)
+        kernels.install(gpu, is_old=is_old)
         weights.install(gpu, is_old=is_old)
         startup.install(gpu, is_old=is_old)
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,7 +18,7 @@ from torchkeel.virtual_gpu.kernels import custom
 from torchkeel.virtual_gpu.tensors import tensors_in
 
 
-def install(gpu: VirtualGpu) -> None:
+def install(gpu: VirtualGpu, *, is_old: bool) -> None:
     # DeepGEMM calls CUDA itself. CUTLASS and Triton then take the same FP8 weights.
     os.environ.update(VLLM_USE_DEEP_GEMM="0", VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER="0")
     custom.WRAPPERS.add("vllm")  # attention and experts: Python that allocates, and calls kernels
@@ -44,7 +43,6 @@ def install(gpu: VirtualGpu) -> None:
         out = made if out is None else out
         launch = KernelLaunch(bridge.current_device(), "flash_attention", [q, k, v], [out, sums])
         gpu.events.emit(launch)
-        is_old = sys.modules["vllm"].__version__.startswith("0.19.")
         return (out, sums) if is_old else (out, sums, None, None, None)
 
 

@@ -14,6 +14,11 @@ class Change(NamedTuple):
     real: str  # what the program has there, or "" if it deleted the path
     is_old: bool  # whether something stands at the path on the disk
 
+    @property
+    def is_in_place(self) -> bool:
+        """A new folder that is on the disk by now, since a path inside it has been kept."""
+        return is_folder(self.real) and is_folder(self.path)
+
 
 def find_changes(overlay: Overlay, in_detail: Collection[str] = ()) -> list[Change]:
     """A new folder is one change, followed by its contents if they concern a path `in_detail`."""

@@ -15,7 +15,7 @@ from torchkeel.base.guard import DESCRIPTOR, PARK_SIGNAL
 from torchkeel.plan import processes
 from torchkeel.plan.guard import publishing
 from torchkeel.plan.guard.call import Call, Refusal
-from torchkeel.plan.guard.changes import ancestors, find_changes, is_folder, outermost
+from torchkeel.plan.guard.changes import ancestors, find_changes, outermost
 from torchkeel.plan.guard.emulator import Emulator
 from torchkeel.plan.guard.keeping import Keeper
 from torchkeel.plan.guard.overlay import Overlay
@@ -133,7 +133,7 @@ class Guard:
             change
             for change in set(changes).difference(kept)
             if change.real not in overlay.temporary and "/__pycache__" not in change.path
-            if not (is_folder(change.real) and is_folder(change.path))
+            if not change.is_in_place
         ]
         return FileChanges(
             removed=outermost(change.path for change in dropped if not change.is_old),

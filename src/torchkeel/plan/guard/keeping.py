@@ -73,7 +73,7 @@ class Keeper:
         for root in self.allowed:  # the innermost first, so that each is judged alone
             own = sorted(change for change in left if _belongs(change.path, root))
             left.difference_update(own)
-            own = [change for change in own if not _is_in_place(change)]
+            own = [change for change in own if not change.is_in_place]
             faults = {c.path: why for c in own if (why := self._fault(c, root, unfinished))}
             if own and was_cut and not faults:
                 faults[root] = "may be unfinished, since the plan was cut short"
@@ -138,11 +138,6 @@ class Keeper:
             loses_nothing = not is_old or overlay.originals.get(real) == path
             if is_log and loses_nothing and broken.isdisjoint(ancestors(path)):
                 yield change
-
-
-def _is_in_place(change: Change) -> bool:
-    """A new folder that was made for a path inside it, which has been kept."""
-    return is_folder(change.real) and is_folder(change.path)
 
 
 def _belongs(path: str, root: str) -> bool:

@@ -11,7 +11,7 @@ from types import FrameType
 
 from torchkeel.plan.coverage import Gap
 from torchkeel.plan.inside.look_ahead import effects, frames
-from torchkeel.plan.inside.look_ahead.syntax import source_of
+from torchkeel.plan.inside.look_ahead.syntax import expression_of, source_of
 from torchkeel.snapshots.model import Frame
 
 _ORDINARY_ERRORS = ("StopIteration", "OutOfMemoryError", "Empty", "EOFError")
@@ -37,7 +37,7 @@ class Branches:
 
     def note_statement(self, statement: ast.stmt, frame: FrameType) -> None:
         """Call this before a statement of a loop runs."""
-        test = getattr(statement, "test", None) or getattr(statement, "value", None)
+        test = expression_of(statement)
         if statement in self._decisions or test is None:
             return
         filename, scope = frame.f_code.co_filename, frames.scope_of(frame)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from torchkeel.plan.inside.look_ahead import frames
-from torchkeel.plan.inside.look_ahead.syntax import value_of
+from torchkeel.plan.inside.look_ahead.syntax import expression_of, value_of
 
 _BEST = re.compile(r"(?i)best|(min|max|lowest|highest)\w*(loss|acc|score|metric|err)|loss_min")
 _PATIENCE = re.compile(r"(?i)patience$")
@@ -39,7 +39,7 @@ def assume_improvement(statement: ast.stmt, frame: FrameType, *, is_users: bool)
 @functools.cache
 def _bars_in(statement: ast.stmt, is_users: bool) -> list[tuple[ast.Name | ast.Attribute, float]]:
     """The variables to set, each with its value."""
-    test = getattr(statement, "test", None) or getattr(statement, "value", None)
+    test = expression_of(statement)
     found: list[tuple[ast.Name | ast.Attribute, float]] = []
     for variable, name, must_be_high in _compared_in(test) if test else ():
         if _PATIENCE.search(name) and not must_be_high:  # a patience that counts down isn't one

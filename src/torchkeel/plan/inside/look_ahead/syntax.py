@@ -173,6 +173,11 @@ def value_of(node: ast.expr, scope: Mapping[str, Any]) -> Any:
     raise Unknown
 
 
+def expression_of(statement: ast.stmt) -> ast.expr | None:
+    """What it tests, assigns or returns."""
+    return getattr(statement, "test", None) or getattr(statement, "value", None)
+
+
 def has_an_exit(loop: ast.While) -> bool:
     leaves = (isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
     return not isinstance(loop.test, ast.Constant) or any(leaves)
