@@ -10,7 +10,6 @@ from torchkeel.base.errors import UnsupportedError
 from torchkeel.fast import kernels, mode
 
 ENOUGH_FOR_AN_AVERAGE = 200
-EPSILON = torch.finfo(torch.float32).eps
 
 
 def _has_kernels():
@@ -28,7 +27,6 @@ def fast():
     """With every kernel, whether or not it would be chosen for this processor."""
     mode.set_enabled(True)
     names = kernels.native().names()
-    kernels.native().limit_products(kernels.ANY_SIDE)
     try:
         for name in names:
             kernels.native().switch_on(name)
@@ -38,6 +36,16 @@ def fast():
         mode.set_enabled(False)
         for name in names:
             kernels.native().switch_off(name)
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def used_kernels():
@@ -92,7 +100,7 @@ def _description(value, inputs):
 
 
 def _widened(value):
-    is_float = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
     return value.double() if is_float else value
 
 
@@ -104,7 +112,9 @@ def _assert_as_accurate(own, theirs, true, factor):
     torch.testing.assert_close(own[~finite], theirs[~finite], equal_nan=True)
     finite &= true.isfinite()  # float64 multiplies by a convolution's padding, and float32 doesn't
     own, theirs, true = own[finite], theirs[finite], true[finite]
+    epsilon = torch.finfo(own.dtype).eps
     if true.numel() >= ENOUGH_FOR_AN_AVERAGE:
-        assert (own - true).norm() <= factor * (theirs - true).norm() + EPSILON / 8 * true.norm()
+        assert (own - true).norm() <= factor * (theirs - true).norm() + epsilon / 8 * true.norm()
     elif true.numel():  # where stock may be right by luck
-        torch.testing.assert_close(own, theirs, rtol=0, atol=1e-4 * max(true.abs().max(), 1))
+        tolerance = max(1e-4, 2 * epsilon) * max(true.abs().max(), 1)
+        torch.testing.assert_close(own, theirs, rtol=0, atol=tolerance)

@@ -6,7 +6,7 @@ function(add_kernels name)
   target_include_directories(${name} PRIVATE ..)
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name})
   # No contraction: where a kernel rounds is written in its source, and is the same for any compiler.
-  target_compile_options(${name} PRIVATE -Wall -Wextra -O3 -ffp-contract=off -mavx2 -mfma ${ARGN})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -O3 -ffp-contract=off -mavx2 -mfma -mf16c ${ARGN})
   target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS ${name} LIBRARY DESTINATION torchkeel/fast)
 endfunction()

@@ -1,6 +1,6 @@
-// The BLAS functions through which all of PyTorch's float32 products go: mm, addmm, bmm and mv,
-// their gradients, and those inside attention. Their matrices are column-major, so we compute the
-// transpose: b' * a'.
+// The BLAS functions through which PyTorch's products go: mm, addmm, bmm and mv, their gradients,
+// and those inside other operators. Their matrices are column-major, so we compute the transpose:
+// b' * a'.
 #include "fast/gemm.h"
 #include "fast/replacement.h"
 #include "fast/torch.h"
@@ -8,18 +8,18 @@
 namespace torchkeel::fast {
 namespace {
 
-extern Replacement product, batched_product, matrix_vector_product;
+extern Replacement product, batched_product, matrix_vector_product, product_of_16_bits;
 
 bool is_transposed(const char* flag) { return *flag != 'n' && *flag != 'N'; }
 
-Matrix transpose_of(const float* data, Index leading, bool transposed) {
-  return transposed ? Matrix{data, 1, leading} : Matrix{data, leading, 1};
+template <typename Element>
+MatrixOf<Element> transpose_of(const Element* data, Index leading, bool transposed) {
+  return {data, transposed ? 1 : leading, transposed ? leading : 1};
 }
 
 // With a zero side or `alpha`, BLAS must not read the factors, which could hold NaNs.
 bool is_ours(Shape shape, float alpha) {
-  const Index shortest = std::min({shape.rows, shape.columns, shape.depth});
-  return 0 < shortest && shortest <= most_shortest_side && alpha != 0;
+  return std::min({shape.rows, shape.columns, shape.depth}) > 0 && alpha != 0;
 }
 
 void sgemm(const char* a_flag, const char* b_flag, const int* m, const int* n, const int* k,
@@ -71,11 +71,37 @@ void sgemv(const char* flag, const int* m, const int* n, const float* alpha, con
        {y, shape.columns, *alpha, *beta});
 }
 
+// PyTorch's own loops, for the types that neither MKL nor oneDNN can multiply on this processor.
+void fallback_gemm(Dtype dtype, int a_flag, int b_flag, Index m, Index n, Index k,
+                   const Scalar& alpha, const void* a, Index lda, const void* b, Index ldb,
+                   const Scalar& beta, void* c, Index ldc) {
+  const Shape shape{n, m, k};
+  const bool is_done = with_16_bit_type(dtype, [&]<typename Element>(Element) {
+    const auto factor = alpha.as_float(), kept = beta.as_float();
+    if (!is_ours(shape, factor.value_or(0)) || !kept ||
+        !product_of_16_bits.accepts(shape.volume())) {
+      return false;
+    }
+    gemm(shape, transpose_of(static_cast<const Element*>(b), ldb, b_flag != 0),
+         transpose_of(static_cast<const Element*>(a), lda, a_flag != 0),
+         {static_cast<Element*>(c), ldc, *factor, *kept});
+    return true;
+  });
+  if (is_done) return;
+  product_of_16_bits.original(fallback_gemm)(dtype, a_flag, b_flag, m, n, k, alpha, a, lda, b, ldb,
+                                             beta, c, ldc);
+}
+
 Replacement product("product", sgemm, [] { return linked_function("sgemm_"); });
 Replacement batched_product("batched_product", sgemm_batch,
                             [] { return linked_function("cblas_sgemm_batch"); });
 Replacement matrix_vector_product("matrix_vector_product", sgemv,
                                   [] { return linked_function("sgemv_"); });
+Replacement product_of_16_bits("product_of_16_bits", fallback_gemm, [] {
+  return dispatch_stub(
+      "gemm_stub", "PFvN3c1010ScalarTypeENS0_13TransposeTypeES4_lllRKNS2_6ScalarEPKvlS9_lS7_PvlE",
+      "cpublas");
+});
 
 }  // namespace
 }  // namespace torchkeel::fast

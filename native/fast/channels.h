@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "fast/simd.h"
 #include "fast/torch.h"
 
@@ -15,6 +17,7 @@ struct Channels {
         plane_size(tensor.numel() / images / count) {}
 
   Index elements() const { return images * plane_size; }  // of one channel
+  Index offset(Index image, Index channel) const { return (image * count + channel) * plane_size; }
 
   // Calls `visit(channel)` for each, on PyTorch's threads.
   void for_each(auto visit) const {
@@ -23,18 +26,42 @@ struct Channels {
     });
   }
 
-  // Calls `visit(offset, mask)` for each vector of one channel.
-  void for_each_vector(Index channel, auto visit) const {
+  // Stores `value(offset, mask)` in each vector of one channel of `to`.
+  void fill(Index channel, float* to, auto value) const {
     for (Index image = 0; image < images; ++image) {
-      const Index plane = (image * count + channel) * plane_size;
-      fast::for_each_vector(plane_size, [&](Index i, Mask mask) { visit(plane + i, mask); });
+      const Index first = offset(image, channel);
+      for_each_vector(plane_size, [=](Index i, Mask mask) __attribute__((always_inline)) {
+        store(to + first + i, value(first + i, mask), mask);
+      });
     }
   }
 
-  double sum(const float* data, Index channel) const {
-    DoubleSum sum;
-    for_each_vector(channel, [&](Index i, Mask mask) { sum.add(load(data + i, mask)); });
-    return sum.total();
+  // The sums of `terms(offset, mask)`, an array, over the vectors of one channel. Only a few terms
+  // are added as floats.
+  template <std::size_t Count>
+  std::array<double, Count> sums(Index channel, auto terms) const {
+    constexpr Index kRun = 16 * kLanes;
+    DoubleSum totals[Count];
+    for (Index image = 0; image < images; ++image) {
+      for (Index done = 0; done < plane_size; done += kRun) {
+        const Index first = offset(image, channel) + done;
+        Vec partial[Count] = {};
+        for_each_vector(std::min(kRun, plane_size - done),
+                        [&](Index i, Mask mask) __attribute__((always_inline)) {
+                          const std::array<Vec, Count> values = terms(first + i, mask);
+                          for (std::size_t n = 0; n < Count; ++n)
+                            partial[n] += keep(values[n], mask);
+                        });
+        for (std::size_t n = 0; n < Count; ++n) totals[n].add(partial[n]);
+      }
+    }
+    std::array<double, Count> result;
+    for (std::size_t n = 0; n < Count; ++n) result[n] = totals[n].total();
+    return result;
+  }
+
+  double sum(Index channel, auto term) const {
+    return sums<1>(channel, [=](Index i, Mask mask) { return std::array{term(i, mask)}; })[0];
   }
 };
 

@@ -1,7 +1,6 @@
 // Decides which of the convolutions that PyTorch sends to oneDNN are ours.
 #include "fast/convolution.h"
 
-#include <cmath>
 #include <optional>
 #include <tuple>
 
@@ -18,10 +17,20 @@ struct Options {
   Index groups;
 };
 
+struct Choice : Convolution {
+  const Method* method;
+};
+
+const Method* method_for(const Convolution& c, bool is_dense, const float* weight) {
+  if (!is_dense) return suits_depthwise(c) ? &kDepthwise : nullptr;
+  if (suits_winograd(c, weight)) return &kWinograd;
+  return suits_dense(c) ? &kDense : nullptr;
+}
+
 // Nothing if the arguments are wrong, or if we have no kernel for them.
-std::optional<Convolution> describe(const Tensor& input, const Tensor& weight,
-                                    const Options& options) {
-  if (!input.is_plain() || !weight.is_plain() || wants_reduced_precision_convolutions()) return {};
+std::optional<Choice> describe(const Tensor& input, const Tensor& weight, const Options& options) {
+  if (!input.is_plain() || !weight.is_plain() || wants_reduced_precision(Float32Work::kConvolution))
+    return {};
   const Sizes x = input.sizes(), w = weight.sizes();
   const auto& [padding, stride, dilation, groups] = options;
   if (x.count != 4 || w.count != 4 || padding.count != 2 || stride.count != 2 ||
@@ -41,24 +50,12 @@ std::optional<Convolution> describe(const Tensor& input, const Tensor& weight,
   const Convolution c{x[0], x[1], w[0], {axes[0], axes[1]}};
   const Index outputs = c.images * c.outputs * c.window.output_size();
   if (!c.window.is_supported() || std::max(input.numel(), outputs) > kMostElements) return {};
-  // Our vectors run along positions, and oneDNN's along channels.
-  if (c.window.output_size() * (groups == 1 ? c.images : 1) < 48) return {};
-  return c;
+  if (const Method* method = method_for(c, is_dense, weight.data())) return Choice{c, method};
+  return {};
 }
 
 Index work_of(const Convolution& c, const Tensor& weight) {
   return c.images * c.window.output_size() * weight.numel();
-}
-
-// We multiply by the zeros of the padding, and oneDNN skips them, which differs for a factor that
-// is infinite or NaN. Such a factor shows in every position of its channel, so we look at the
-// first, and leave the call to oneDNN after all.
-bool is_finite(const Tensor& result, Index channels, Index plane_size) {
-  const float* data = result.data();
-  for (Index i = 0; i < channels; ++i) {
-    if (!std::isfinite(data[i * plane_size])) return false;
-  }
-  return true;
 }
 
 Tensor convolve(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
@@ -71,10 +68,10 @@ Tensor convolve(const Tensor& input, const Tensor& weight, const std::optional<T
       convolution.accepts(work_of(*c, weight))) {
     Tensor output =
         Tensor::empty({c->images, c->outputs, c->window.down.output, c->window.across.output});
-    const auto forward = groups == 1 ? dense::forward : depthwise::forward;
-    forward(*c, input.data(), weight.data(), has_bias ? bias->data() : nullptr,
-            output.mutable_data());
-    if (is_finite(output, c->outputs, c->window.output_size())) return output;
+    if (c->method->forward(*c, input.data(), weight.data(), has_bias ? bias->data() : nullptr,
+                           output.mutable_data())) {
+      return output;
+    }
   }
   return convolution.original(convolve)(input, weight, bias, padding, stride, dilation, groups);
 }
@@ -83,7 +80,8 @@ Tensor bias_gradient(const Tensor& gradient) {
   const Channels channels(gradient);
   Tensor result = Tensor::empty({channels.count});
   channels.for_each([&, from = gradient.data(), to = result.mutable_data()](Index channel) {
-    to[channel] = static_cast<float>(channels.sum(from, channel));
+    to[channel] = static_cast<float>(
+        channels.sum(channel, [=](Index i, Mask mask) { return load(from + i, mask); }));
   });
   return result;
 }
@@ -109,25 +107,24 @@ std::tuple<Tensor, Tensor, Tensor> differentiate(const Tensor& input, const Tens
     return original(wanted);
 
   Tensor of_input, of_weight, of_bias;
-  if (wanted[0] && groups == 1 &&
-      stride[0] * stride[1] > 1) {  // most of our products would be with zeros
+  bool is_right = true;
+  if (wanted[0] && c->method == &kDense && stride[0] * stride[1] > 1) {
     of_input = std::get<0>(original({true, false, false}));
   } else if (wanted[0]) {
     of_input = Tensor::empty(input.sizes());
-    const auto compute = groups == 1 ? dense::input_gradient : depthwise::input_gradient;
-    compute(*c, gradient.data(), weight.data(), of_input.mutable_data());
+    is_right =
+        c->method->input_gradient(*c, gradient.data(), weight.data(), of_input.mutable_data());
   }
-  if (wanted[1] || wanted[2]) {  // PyTorch returns it for either
+  if (is_right && (wanted[1] || wanted[2])) {  // PyTorch returns it for either
     of_weight = Tensor::empty(weight.sizes());
-    const auto compute = groups == 1 ? dense::weight_gradient : depthwise::weight_gradient;
-    compute(*c, gradient.data(), input.data(), of_weight.mutable_data());
+    is_right =
+        c->method->weight_gradient(*c, gradient.data(), input.data(), of_weight.mutable_data());
   }
-  if (wanted[2]) of_bias = bias_gradient(gradient);
-  if ((of_input.is_defined() && !is_finite(of_input, c->inputs, c->window.input_size())) ||
-      (of_weight.is_defined() && !is_finite(of_weight, c->outputs, weight.numel() / c->outputs))) {
-    of_input = {};
+  if (!is_right) {
+    of_input = {}, of_weight = {};
     return original(wanted);
   }
+  if (wanted[2]) of_bias = bias_gradient(gradient);
   return {std::move(of_input), std::move(of_weight), std::move(of_bias)};
 }
 

@@ -4,10 +4,12 @@
 #include <numeric>
 
 #include "fast/convolution.h"
+#include "fast/dots.h"
 #include "fast/gemm.h"
+#include "fast/packing.h"
 #include "fast/workspace.h"
 
-namespace torchkeel::fast::dense {
+namespace torchkeel::fast {
 namespace {
 
 // The matrix's columns, in blocks. Large images are cut alike, so that one plan serves them all.
@@ -17,7 +19,7 @@ class ColumnBlocks {
   ColumnBlocks(const Convolution& c, Index widest)
       : runs_(c.window.output_size() >= 2 * widest ? c.images : 1),
         run_length_(c.images / runs_ * c.window.output_size()),
-        width_(round_up(ceil_div(run_length_, ceil_div(run_length_, widest)), kPanelWidth)) {}
+        width_(even_block(run_length_, widest, kPanelWidth)) {}
 
   Index count() const { return runs_ * ceil_div(run_length_, width_); }
   Index first_image(Index block) const { return block % runs_; }
@@ -47,7 +49,7 @@ class Packer {
     image_ = images_ + blocks.first_image(block) * image_stride_;
   }
 
-  void pack(Range channels, float* packed, Layout layout) const {
+  Panels pack(Range channels, float* packed, Layout layout) const {
     const Index taps = window_.taps(), plane_size = window_.input_size(), width = planned_.size();
     with_step(window_, [&](auto step) {
       in_groups(channels, [&](Index first, auto count) {
@@ -68,6 +70,7 @@ class Packer {
         }
       });
     });
+    return {packed, layout.row_stride, layout.panel_stride};
   }
 
  private:
@@ -79,17 +82,29 @@ class Packer {
   LoadPlan plan_;
 };
 
+// The windows of a 1x1 convolution are its input. That serves as it lies if its rows begin on cache
+// lines, and spread evenly over the cache's sets.
+bool is_packed_already(const Window& window, Range positions) {
+  const auto is_identity = [](const Axis& axis) {
+    return axis.taps == 1 && axis.stride == 1 && axis.padding == 0;
+  };
+  const Index size = window.input_size(), alignment = size & -size;
+  return is_identity(window.down) && is_identity(window.across) && positions.end <= size &&
+         kLineFloats <= alignment && alignment <= positions.size();
+}
+
 Index threads_for(const Convolution& c) {
   const Shape shape{c.outputs, c.images * c.window.output_size(), c.inputs * c.window.taps()};
   return fast::threads_for(product_work(shape), kProductGrain);
 }
 
-void multiply(const Convolution& c, const float* input, Matrix weight, const float* bias,
-              float* output) {
+// A weight that is not finite shows in every position of its channel, so the first is checked.
+bool multiply(const Convolution& c, const float* input, Matrix weight, const float* bias,
+              float* output, Index deepest) {
   const Index taps = c.window.taps(), size = c.window.output_size(), threads = threads_for(c);
-  const Index channels = ceil_div(c.inputs, ceil_div(c.inputs, kBlockDepth / taps));
+  const Index channels = even_block(c.inputs, deepest / taps);
   const Layout layout{kPanelWidth, (channels * taps + 1) * kPanelWidth};
-  const ColumnBlocks blocks(c, std::min<Index>(cached_floats() / kBlockDepth, 512));
+  const ColumnBlocks blocks(c, std::min<Index>(cached_floats() / (channels * taps), 512));
   // With too few blocks to share evenly, the output channels are shared too.
   const Index even_parts =
       blocks.count() >= 6 * threads ? 1 : threads / std::gcd(blocks.count(), threads);
@@ -104,31 +119,37 @@ void multiply(const Convolution& c, const float* input, Matrix weight, const flo
       const Range rows = share(c.outputs, parts, item / blocks.count(), kTileRows);
       const Range positions = blocks.positions(block);
       const Index image = blocks.first_image(block) + positions.begin / size;
-      const Output to{output + image * c.outputs * size, size, 1, 0, bias, size, c.outputs * size};
+      const Output to{
+          output + image * c.outputs * size, size, 1, 0, nullptr, bias, size, c.outputs * size};
       packer.select(blocks, block);
       for (Index first = 0; first < c.inputs; first += channels) {
         const Range some{first, std::min(first + channels, c.inputs)};
-        packer.pack(some, packed, layout);
+        const Panels windows =
+            is_packed_already(c.window, positions)
+                ? Panels{input + (image * c.inputs + first) * size + positions.begin, size,
+                         kPanelWidth}
+                : packer.pack(some, packed, layout);
         multiply_panels({rows.size(), positions.size(), some.size() * taps},
-                        weight.at(rows.begin, first * taps),
-                        {packed, layout.row_stride, layout.panel_stride},
+                        weight.at(rows.begin, first * taps), windows,
                         (first ? to.accumulating() : to).at(rows.begin, 0), positions.begin % size);
       }
     }
   });
+  return are_finite(output, c.outputs, size);
 }
 
-}  // namespace
-
-void forward(const Convolution& c, const float* input, const float* weight, const float* bias,
+bool forward(const Convolution& c, const float* input, const float* weight, const float* bias,
              float* output) {
-  multiply(c, input, {weight, c.inputs * c.window.taps(), 1}, bias, output);
+  return multiply(c, input, {weight, c.inputs * c.window.taps(), 1}, bias, output, kBlockDepth);
 }
 
-void input_gradient(const Convolution& c, const float* gradient, const float* weight,
+bool input_gradient(const Convolution& c, const float* gradient, const float* weight,
                     float* result) {
   const Index taps = c.window.taps();
-  if (taps == 1) return multiply(c.reversed(), gradient, {weight, 1, c.inputs}, nullptr, result);
+  const auto multiply_by = [&](Matrix filters) {
+    return multiply(c.reversed(), gradient, filters, nullptr, result, kGradientDepth);
+  };
+  if (taps == 1) return multiply_by({weight, 1, c.inputs});
   const Tensor swapped = Tensor::empty({c.inputs, c.outputs, taps});
   float* to = swapped.mutable_data();
   parallel_ranges(c.inputs, c.outputs * taps, [&](Range inputs) {
@@ -138,18 +159,21 @@ void input_gradient(const Convolution& c, const float* gradient, const float* we
       }
     }
   });
-  forward(c.reversed(), gradient, to, nullptr, result);
+  return multiply_by({to, c.outputs * taps, 1});
 }
 
-// Each element is the dot product of a row of the gradient with a row of the windows' matrix.
-void weight_gradient(const Convolution& c, const float* gradient, const float* input,
+// Each element is the dot product of a row of the gradient with a row of the windows' matrix. With
+// many channels, it pays to transpose the windows for outer products, which need no sums of lanes.
+bool weight_gradient(const Convolution& c, const float* gradient, const float* input,
                      float* result) {
-  constexpr Index kWidest = 48 * kLanes, kGradientRows = 12;
-  constexpr Layout kLayout{kWidest + kLanes, kPanelWidth};
+  constexpr Index kGradientRows = 24;
   const Index taps = c.window.taps(), depth = c.inputs * taps, threads = threads_for(c);
-  const ColumnBlocks blocks(c, kWidest);
+  const bool transposes = c.outputs >= 4 * kLanes && depth >= kPanelWidth;
+  const Index widest = transposes ? kGradientDepth : 48 * kLanes;
+  const Layout layout{odd_lines(widest), kPanelWidth};
+  const ColumnBlocks blocks(c, widest);
   // Threads share the input channels. With too few of those, each sums over its own positions.
-  Index parts = ceil_div(c.inputs, std::max<Index>(cached_floats() / kLayout.row_stride / taps, 1));
+  Index parts = ceil_div(c.inputs, std::max<Index>(cached_floats() / layout.row_stride / taps, 1));
   if (parts >= threads) parts = std::min(round_up(parts, threads), c.inputs);
   const Index layers = std::clamp<Index>(threads / parts, 1, blocks.count());
   const Index area = c.outputs * depth;
@@ -162,27 +186,40 @@ void weight_gradient(const Convolution& c, const float* gradient, const float* i
     Packer windows(c.window, input, c.inputs);
     Packer gradients(Window::identity(c.window.output_size()), gradient, c.outputs);
     float* gradient_rows = workspace();
-    float* window_rows = gradient_rows + kGradientRows * kLayout.row_stride;
+    float* window_rows = gradient_rows + kGradientRows * layout.row_stride;
     Output to{(layer ? &partial_sums[(layer - 1) * area] : result) + channels.begin * taps, depth};
     for (Index block = own.begin; block < own.end; ++block, to = to.accumulating()) {
+      const Shape shape{0, channels.size() * taps, blocks.positions(block).size()};
       windows.select(blocks, block);
       gradients.select(blocks, block);
-      windows.pack(channels, window_rows, kLayout);
-      const Index width = round_up(blocks.positions(block).size(), kLanes);
+      windows.pack(channels, window_rows, layout);
+      const Matrix columns{window_rows, 1, layout.row_stride};
+      const Panels panels =
+          transposes ? pack(shape, columns, workspace(Workspace::kOuter)) : Panels{};
       for (Index first = 0; first < c.outputs; first += kGradientRows) {
-        const Range rows{first, std::min(first + kGradientRows, c.outputs)};
-        gradients.pack(rows, gradient_rows, kLayout);
-        multiply_dots({rows.size(), channels.size() * taps, width},
-                      {gradient_rows, kLayout.row_stride, 1}, {window_rows, 1, kLayout.row_stride},
-                      to.at(first, 0));
+        const Range some{first, std::min(first + kGradientRows, c.outputs)};
+        gradients.pack(some, gradient_rows, layout);
+        const Matrix rows{gradient_rows, layout.row_stride, 1};
+        if (transposes) {
+          multiply_panels({some.size(), shape.columns, shape.depth}, rows, panels, to.at(first, 0));
+        } else {
+          multiply_dots({some.size(), shape.columns, round_up(shape.depth, kLanes)}, rows, columns,
+                        to.at(first, 0));
+        }
       }
     }
   });
-  parallel_ranges(area, layers - 1, [&](Range own) {
-    for (Index layer = 0; layer < layers - 1; ++layer) {
-      for (Index i = own.begin; i < own.end; ++i) result[i] += partial_sums[layer * area + i];
-    }
-  });
+  add_layers(result, partial_sums.get(), area, layers - 1);
+  return are_finite(result, c.outputs, depth);
 }
 
-}  // namespace torchkeel::fast::dense
+}  // namespace
+
+const Method kDense{forward, input_gradient, weight_gradient};
+
+bool suits_dense(const Convolution& c) {
+  // Its vectors run along positions, and oneDNN's along channels.
+  return c.images * c.window.output_size() >= 48;
+}
+
+}  // namespace torchkeel::fast

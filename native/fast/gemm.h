@@ -1,13 +1,8 @@
 #pragma once
 
-#include <atomic>
-
-#include "fast/tiles.h"
+#include "fast/matrix.h"
 
 namespace torchkeel::fast {
-
-// A product whose three sides are all longer than this is left to the BLAS library.
-inline std::atomic<Index> most_shortest_side = 0;
 
 // Multiply-adds that pay for waking a thread.
 inline constexpr Index kProductGrain = 1 << 19;
@@ -18,6 +13,7 @@ inline Index product_work(Shape shape) {
 }
 
 // a * b, on PyTorch's threads. No size is zero, and each matrix has one stride of 1.
-void gemm(Shape shape, Matrix a, Matrix b, Output output);
+template <typename Element>
+void gemm(Shape shape, MatrixOf<Element> a, MatrixOf<Element> b, OutputOf<Element> output);
 
 }  // namespace torchkeel::fast

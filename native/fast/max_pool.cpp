@@ -21,6 +21,25 @@ struct Maximum {
   }
 };
 
+// Shares the planes among threads, and calls
+// `visit(step, count, first, positions, loads)` for each group of them and block of positions.
+void for_each_plane_group(const Window& window, Index planes, auto visit) {
+  constexpr Index kMostLoads = 8192;  // roughly; it keeps the plan in the cache
+  const Index block = kMostLoads / window.taps() * kLanes, size = window.output_size();
+  parallel_ranges(planes, size * window.taps() / 4, [&](Range own) {
+    LoadPlan plan;
+    for (Index begin = 0; begin < size; begin += block) {
+      const Range positions{begin, std::min(begin + block, size)};
+      plan.build(window, positions, 0);
+      with_step(window, [&](auto step) {
+        in_groups(own, [&](Index first, auto count) {
+          visit(step, count, first, positions, plan.loads());
+        });
+      });
+    }
+  });
+}
+
 void pool_planes(const Window& window, Index planes, const float* input, float* output,
                  Index* indices) {
   const Index taps = window.taps(), input_size = window.input_size(), size = window.output_size();

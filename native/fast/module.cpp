@@ -3,7 +3,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "fast/gemm.h"
 #include "fast/replacement.h"
 #include "fast/torch.h"
 
@@ -38,5 +37,4 @@ DEFINE_MODULE(MODULE_NAME) {
   module.def("watch", [](const std::string& name) { named(name).set_state(State::kWatching); });
   module.def("switch_on", [](const std::string& name) { named(name).set_state(State::kOn); });
   module.def("take_work", [](const std::string& name) { return named(name).take_work(); });
-  module.def("limit_products", [](Index side) { most_shortest_side = side; });
 }

@@ -79,17 +79,19 @@ Slot linked_function(const std::string& symbol) {
   throw Mismatch("libtorch_cpu doesn't call " + symbol + " through its linkage table");
 }
 
-Slot dispatch_stub(const std::string& name, const std::string& mangled_type) {
+Slot dispatch_stub(const std::string& name, const std::string& mangled_type,
+                   const std::string& scope) {
   const auto mangle = [](const std::string& word) { return std::to_string(word.size()) + word; };
+  const std::string prefix = scope.empty() ? "" : mangle(scope);
   const auto kernel_for = [&](const std::string& instructions) {
     return *static_cast<void**>(find_symbol("_ZN2at6native12DispatchStubI" + mangled_type + "NS0_" +
-                                            mangle(name + "_DECLARE_DISPATCH_type") + "EE" +
-                                            mangle(instructions) + "E"));
+                                            prefix + mangle(name + "_DECLARE_DISPATCH_type") +
+                                            "EE" + mangle(instructions) + "E"));
   };
   void* widest = kLanes == 16 ? kernel_for("AVX512") : nullptr;  // which many kernels lack
   void* original = widest ? widest : kernel_for("AVX2");
   // The stub begins with the pointer to the kernel that it has chosen, which is null until its use.
-  auto** chosen = static_cast<void**>(find_symbol("_ZN2at6native" + mangle(name) + "E"));
+  auto** chosen = static_cast<void**>(find_symbol("_ZN2at6native" + prefix + mangle(name) + "E"));
   if (!original || (*chosen && *chosen != original)) {
     throw Mismatch(name + " doesn't hold the kernel that we expect");
   }

@@ -21,8 +21,10 @@ struct Slot {
 Slot linked_function(const std::string& symbol);
 
 // The CPU kernel of one of ATen's DispatchStubs, whose function type is `mangled_type`. The
-// operator has checked its arguments by the time that it calls one. Throws Mismatch.
-Slot dispatch_stub(const std::string& name, const std::string& mangled_type);
+// operator has checked its arguments by the time that it calls one. `scope` is its namespace within
+// at::native, if it has one. Throws Mismatch.
+Slot dispatch_stub(const std::string& name, const std::string& mangled_type,
+                   const std::string& scope = "");
 
 // A kernel that is watching only counts what it could have served.
 enum class State { kOff, kWatching, kOn };

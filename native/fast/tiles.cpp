@@ -3,192 +3,210 @@
 #include <array>
 #include <utility>
 
+#include "fast/prefetch.h"
+#include "fast/workspace.h"
+
 namespace torchkeel::fast {
 namespace {
 
-constexpr int kLineFloats = 16;
+// What stays the same from one tile to the next. The rest is passed in registers, since a small
+// tile takes little longer than copying a structure.
+struct Job {
+  Index depth;
+  Index row_stride, column_stride;  // of `a`
+  Panels b;
+  Prefetch next_rows;  // of `a`
+};
+
+// Some rows of the result, and where those of `a` begin.
+struct Strip {
+  const float* a;
+  Index first_row;
+};
 
 template <int Rows, int Vectors>
-void outer_tile(Index depth, const Matrix& a, const float* b, Index b_stride, const Output& c,
-                Mask last) {
-  Vec sums[Rows][Vectors];
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) {
-      sums[i][j] = Vec{};
-      __builtin_prefetch(c.data + i * c.row_stride + j * kLanes, 1);
-    }
-  }
-  const float* column = a.data;
-  const Index row_stride = a.row_stride, column_stride = a.column_stride;
-#pragma GCC unroll 2
-  for (Index k = 0; k < depth; ++k, column += column_stride, b += b_stride) {
-    Vec row[Vectors];
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) row[j] = load(b + j * kLanes);
+[[gnu::always_inline]] inline void store_tile(const Vec (&sums)[Rows][Vectors], const Output& c,
+                                              float* data, Index first_row, Index column,
+                                              Mask last) {
+  const auto read = [last](const float* from, int j) {
+    return j < Vectors - 1 ? load(from + j * kLanes) : load(from + j * kLanes, last);
+  };
+  const auto add_to = [&, stride = c.row_stride,
+                       alpha = broadcast(c.alpha)](auto before) __attribute__((always_inline)) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const Vec factor = broadcast(column[i * row_stride]);
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
-    }
-  }
-  const Output out = c;  // a copy, which the stores can't alias
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-    const Vec bias = broadcast(out.bias ? out.bias[i] : 0);
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) {
-      float* to = out.data + i * out.row_stride + j * kLanes;
-      const bool whole = j < Vectors - 1;
-      const Vec before = out.beta == 0 ? bias : (whole ? load(to) : load(to, last)) * out.beta;
-      const Vec after = multiply_add(sums[i][j], broadcast(out.alpha), before);
-      whole ? store(to, after) : store(to, after, last);
-    }
-  }
-}
-
-constexpr int kDotRows = kRegisters == 32 ? 6 : 3;
-constexpr int kDotColumns = 4;
-
-// Columns past the last are computed again, and not stored.
-template <int Rows>
-void dot_tile(Index depth, const Matrix& a, const Matrix& b, Index columns, const Output& c) {
-  Vec sums[Rows][kDotColumns];
-  const float* b_columns[kDotColumns];
-#pragma GCC unroll 4
-  for (int j = 0; j < kDotColumns; ++j) {
-    b_columns[j] = b.at(0, std::min<Index>(j, columns - 1)).data;
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) sums[i][j] = Vec{};
-  }
-  const auto step = [&](auto read) __attribute__((always_inline)) {
-    Vec rows[Rows];
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) rows[i] = read(a.data + i * a.row_stride);
-#pragma GCC unroll 4
-    for (int j = 0; j < kDotColumns; ++j) {
-      Vec column = read(b_columns[j]);
-      asm("" : "+v"(column));  // or the compiler loads it again for each row
-#pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) sums[i][j] = multiply_add(rows[i], column, sums[i][j]);
+      for (int j = 0; j < Vectors; ++j) {
+        float* row = data + i * stride;
+        const Vec after = multiply_add(sums[i][j], alpha, before(row, i, j));
+        j < Vectors - 1 ? store(row + j * kLanes, after) : store(row + j * kLanes, after, last);
+      }
     }
   };
-  Index k = 0;
-  for (; k + kLanes <= depth; k += kLanes) step([k](const float* from) { return load(from + k); });
-  if (const Mask rest = first_lanes(depth - k)) {
-    step([k, rest](const float* from) { return load(from + k, rest); });
-  }
-  const Output out = c;
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-    const __m128 four = sum_lanes(sums[i][0], sums[i][1], sums[i][2], sums[i][3]) * out.alpha;
-    float* to = out.data + i * out.row_stride;
-    if (columns >= kDotColumns) {
-      _mm_storeu_ps(to, out.beta == 0 ? four : four + _mm_loadu_ps(to) * out.beta);
-    } else {
-      for (Index j = 0; j < columns; ++j)
-        to[j] = out.beta == 0 ? four[j] : four[j] + to[j] * out.beta;
-    }
+  if (const float beta = c.beta; beta != 0) {
+    add_to([&](const float* row, int, int j) { return read(row, j) * beta; });
+  } else if (const float* bias = c.column_bias) {
+    add_to([&](const float*, int, int j) { return read(bias + column, j); });
+  } else if (const float* bias = c.row_bias) {
+    add_to([&](const float*, int i, int) { return broadcast(bias[first_row + i]); });
+  } else {
+    add_to([](const float*, int, int) { return Vec{}; });
   }
 }
 
-constexpr auto kOuterTiles = []<int... I>(std::integer_sequence<int, I...>) {
-  return std::array{outer_tile<I / kTileVectors + 1, I % kTileVectors + 1>...};
+// Tiles side by side, which are stored from `to` on. Either all are whole, or there is one.
+template <int Rows, int Vectors, bool IsWhole>
+void outer_tiles(Job& job, Strip strip, Range columns, const Output& c, float* to) {
+  const Mask last = first_lanes(IsWhole ? kLanes : columns.size() - (Vectors - 1) * kLanes);
+  const Index row_stride = job.row_stride, column_stride = job.column_stride,
+              b_stride = job.b.row_stride;
+  const float* panel = job.b.data + columns.begin / kPanelWidth * job.b.panel_stride;
+  for (Index done = columns.begin; done < columns.end;
+       done += kPanelWidth, to += kPanelWidth, panel += job.b.panel_stride) {
+    job.next_rows.advance();
+    Vec sums[Rows][Vectors];
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) {
+        sums[i][j] = Vec{};
+        if (j * kLanes % kLineFloats == 0) {
+          __builtin_prefetch(to + i * c.row_stride + j * kLanes, 1);
+        }
+      }
+    }
+    const float *column = strip.a, *from = panel;
+#pragma GCC unroll 4
+    for (Index k = job.depth; k > 0; --k, column += column_stride, from += b_stride) {
+      Vec row[Vectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) row[j] = load(from + j * kLanes);
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        const Vec factor = broadcast(column[i * row_stride]);
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
+      }
+    }
+    store_tile(sums, c, to, strip.first_row, done, last);
+  }
+}
+
+constexpr auto kWholeTiles = []<int... I>(std::integer_sequence<int, I...>) {
+  return std::array{outer_tiles<I + 1, kTileVectors, true>...};
+}(std::make_integer_sequence<int, kTileRows>());
+
+constexpr auto kEdgeTiles = []<int... I>(std::integer_sequence<int, I...>) {
+  return std::array{outer_tiles<I / kTileVectors + 1, I % kTileVectors + 1, false>...};
 }(std::make_integer_sequence<int, kTileRows * kTileVectors>());
 
-constexpr auto kDotTiles = []<int... I>(std::integer_sequence<int, I...>) {
-  return std::array{dot_tile<I + 1>...};
-}(std::make_integer_sequence<int, kDotRows>());
-
-void multiply_tile(Shape shape, const Matrix& a, const float* b, Index b_stride, const Output& c) {
-  const Index vectors = ceil_div(shape.columns, kLanes);
-  const Mask last = first_lanes(shape.columns - (vectors - 1) * kLanes);
-  kOuterTiles[(shape.rows - 1) * kTileVectors + vectors - 1](shape.depth, a, b, b_stride, c, last);
-}
-
-// A tile that begins at `position` of the image that `c` points into, and runs on into the next.
-void multiply_across_images(Shape shape, const Matrix& a, const float* b, Index b_stride, Output c,
-                            Index position) {
-  alignas(64) float tile[kTileRows * kPanelWidth];
-  multiply_tile(shape, a, b, b_stride, {tile, kPanelWidth, c.alpha, 0, c.bias});
-  for (Index done = 0; done < shape.columns; position = 0, c.data += c.image_stride) {
-    const Index count = std::min(shape.columns - done, c.image_columns - position);
-    for (Index i = 0; i < shape.rows; ++i) {
-      const float* from = tile + i * kPanelWidth + done;
-      float* to = c.data + i * c.row_stride + position;
-      for_each_vector(count, [&](Index j, Mask mask) {
-        const Vec before = c.beta == 0 ? Vec{} : load(to + j, mask) * c.beta;
-        store(to + j, before + load(from + j, mask), mask);
-      });
-    }
-    done += count;
-  }
+// For whole tiles, or a narrower one.
+auto tiles_for(Index rows, Range columns) {
+  if (columns.size() >= kPanelWidth) return kWholeTiles[rows - 1];
+  return kEdgeTiles[(rows - 1) * kTileVectors + ceil_div(columns.size(), kLanes) - 1];
 }
 
 // A few rows of `a` stay in the first-level cache, and the panels stream past from the second.
-void multiply_rows(Shape shape, const Matrix& a, const Panels& b, Output image, Index position) {
-  const float* panel = b.data;
-  for (Index done = 0; done < shape.columns; done += kPanelWidth, panel += b.panel_stride) {
-    const Shape tile{shape.rows, std::min<Index>(kPanelWidth, shape.columns - done), shape.depth};
-    if (position + tile.columns <= image.image_columns) {
-      multiply_tile(tile, a, panel, b.row_stride, image.at(0, position));
-    } else {
-      multiply_across_images(tile, a, panel, b.row_stride, image, position);
-    }
-    for (position += kPanelWidth; position >= image.image_columns;
-         position -= image.image_columns) {
-      image.data += image.image_stride;
+class Strips {
+ public:
+  Strips(Shape shape, const Output& output, Index position)
+      : columns_(shape.columns), c_(output), position_(position) {}
+
+  void multiply(Job& job, Strip strip, Index rows) const {
+    float* image = c_.data + strip.first_row * c_.row_stride;
+    for (Index done = 0, position = position_; done < columns_;) {
+      const Index within = std::min(columns_ - done, c_.image_columns - position);
+      const Index panels = std::max<Index>(within / kPanelWidth, 1);
+      const Range some{done, std::min(done + panels * kPanelWidth, columns_)};
+      if (some.size() <= within) {
+        tiles_for(rows, some)(job, strip, some, c_, image + position);
+      } else {
+        multiply_across_images(job, strip, rows, some, image, position);
+      }
+      done = some.end;
+      for (position += some.size(); position >= c_.image_columns; position -= c_.image_columns) {
+        image += c_.image_stride;
+      }
     }
   }
-}
+
+ private:
+  // A tile that begins at `position` of an image, and runs on into the next.
+  void multiply_across_images(Job& job, Strip strip, Index rows, Range columns, float* image,
+                              Index position) const {
+    alignas(64) float tile[kTileRows * kPanelWidth];
+    const Output apart{tile, kPanelWidth, c_.alpha, 0, nullptr, c_.row_bias};
+    tiles_for(rows, columns)(job, strip, columns, apart, tile);
+    for (Index done = 0; done < columns.size(); position = 0, image += c_.image_stride) {
+      const Index count = std::min(columns.size() - done, c_.image_columns - position);
+      for_each_vector(count, [&, beta = c_.beta, stride = c_.row_stride](Index j, Mask mask) {
+        float* to = image + position + j;
+        for (Index i = 0; i < rows; ++i, to += stride) {
+          const Vec before = beta == 0 ? Vec{} : load(to, mask) * beta;
+          store(to, before + load(tile + i * kPanelWidth + done + j, mask), mask);
+        }
+      });
+      done += count;
+    }
+  }
+
+  Index columns_;
+  const Output& c_;
+  Index position_;
+};
 
 // With contiguous columns, a tile's rows would use a few bytes each of many cache lines. So several
 // tiles' worth is copied together first.
-void multiply_column_major(Shape shape, Matrix a, const Panels& b, const Output& output,
-                           Index position) {
+void multiply_column_major(Shape shape, const Matrix& a, const Strips& strips, Job& job) {
   constexpr Index kTiles = 8, kRows = kTiles * kTileRows, kStride = (kBlockDepth + 2) * 8;
   alignas(64) float packed[kTiles * kStride];
+  job.column_stride = 8;
   for (Index first = 0; first < shape.rows; first += kRows) {
     const Index rows = std::min(kRows, shape.rows - first);
     for (Index k = 0; k < shape.depth; ++k) {
       const float* column = a.at(first, k).data;
-      for (Index i = 0; i < kRows; i += kLineFloats) __builtin_prefetch(column + kRows + i, 0, 2);
       float* to = packed + k * 8;
       Index i = 0;
       for (; i + 8 <= shape.rows - first && i < rows; i += kTileRows, to += kStride) {
         _mm256_store_ps(to, _mm256_loadu_ps(column + i));
       }
       for (; i < rows; i += kTileRows, to += kStride) {
-        for (Index j = 0; j < kTileRows; ++j) to[j] = column[std::min(i + j, rows - 1)];
+        const Mask mask = first_lanes(std::min<Index>(kTileRows, rows - i));
+        store(to, load(column + i, mask), first_lanes(8));
       }
     }
+    const Index later_rows = std::min(kRows, shape.rows - first - rows);
+    job.next_rows = {a.at(first + rows, 0).data, shape.depth, later_rows, a.column_stride,
+                     kTiles * ceil_div(shape.columns, kPanelWidth)};
     for (Index i = 0; i < rows; i += kTileRows) {
-      multiply_rows({std::min<Index>(kTileRows, rows - i), shape.columns, shape.depth},
-                    {packed + i / kTileRows * kStride, 1, 8}, b, output.at(first + i, 0), position);
+      strips.multiply(job, {packed + i / kTileRows * kStride, first + i},
+                      std::min<Index>(kTileRows, rows - i));
     }
   }
 }
 
 }  // namespace
 
-void multiply_panels(Shape shape, Matrix a, Panels b, const Output& output, Index position) {
-  if (a.row_stride == 1 && a.column_stride > kLineFloats) {
-    return multiply_column_major(shape, a, b, output, position);
+void multiply_panels(Shape shape, const Matrix& a, const Panels& b, const Output& output,
+                     Index position) {
+  if (shape.rows == 0 || shape.columns == 0) return;
+  const Strips strips(shape, output, position);
+  Job job{shape.depth, a.row_stride, a.column_stride, b, {}};
+  const Index panels = ceil_div(shape.columns, kPanelWidth);
+  // Columns that lie close together are not worth copying.
+  if (a.row_stride == 1 && a.column_stride > kLineFloats &&
+      a.column_stride * shape.depth > cached_floats() / 4) {
+    return multiply_column_major(shape, a, strips, job);
   }
+  // The processor prefetches rows that follow each other by itself.
+  const bool are_apart = a.column_stride == 1 && a.row_stride > shape.depth + 2 * kLineFloats;
   for (Index i = 0; i < shape.rows; i += kTileRows) {
-    multiply_rows({std::min<Index>(kTileRows, shape.rows - i), shape.columns, shape.depth},
-                  a.at(i, 0), b, output.at(i, 0), position);
-  }
-}
-
-void multiply_dots(Shape shape, Matrix a, Matrix b, const Output& output) {
-  for (Index i = 0; i < shape.rows; i += kDotRows) {
-    const auto tile = kDotTiles[std::min<Index>(kDotRows, shape.rows - i) - 1];
-    for (Index j = 0; j < shape.columns; j += kDotColumns) {
-      tile(shape.depth, a.at(i, 0), b.at(0, j), shape.columns - j, output.at(i, j));
+    const Index rows = std::min<Index>(kTileRows, shape.rows - i);
+    if (are_apart) {
+      job.next_rows = {a.at(i + rows, 0).data, std::min(rows, shape.rows - i - rows), shape.depth,
+                       a.row_stride, panels};
     }
+    strips.multiply(job, {a.at(i, 0).data, i}, rows);
   }
 }
 

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <optional>
+#include <cfloat>
+#include <cmath>
 
 namespace torchkeel::fast {
 namespace {
@@ -79,6 +80,12 @@ void attach(const std::string& extension) {
   bind(torch.parallel_for, "torch_parallel_for");
 }
 
+std::optional<float> Scalar::as_float() const {
+  if (tag_ == Tag::kInteger) return value_.integer;
+  if (tag_ == Tag::kDouble && std::abs(value_.real) <= FLT_MAX) return value_.real;
+  return {};
+}
+
 Tensor::Tensor() : impl_(torch.undefined_impl) {}
 
 // A handle of the C interface points to an at::Tensor. Deleting one drops the reference in it.
@@ -93,31 +100,36 @@ Tensor Tensor::empty(Sizes sizes) { return torch.empty(sizes, Dtype::kFloat32, f
 
 bool Tensor::is_defined() const { return impl_ != torch.undefined_impl; }
 
+bool Tensor::holds(Dtype wanted) const {
+  return is_defined() && dtype() == wanted && get(torch.device_type, this) == kCpu &&
+         get(torch.layout, this) == kStrided && numel() > 0;
+}
+
 bool Tensor::is_plain(Dtype dtype) const {
-  if (!is_defined() || get(torch.dtype, this) != static_cast<std::int32_t>(dtype) ||
-      get(torch.device_type, this) != kCpu || get(torch.layout, this) != kStrided) {
-    return false;
-  }
+  if (!holds(dtype)) return false;
   const Sizes shape = sizes();
-  const Index* strides = get(torch.strides, this);
+  const Index* steps = strides();
   Index elements = 1;
   for (std::size_t i = shape.count; i-- > 0; elements *= shape[i]) {
-    if (strides[i] != elements) return false;
+    if (steps[i] != elements) return false;
   }
-  return elements > 0;
+  return true;
 }
+
+Dtype Tensor::dtype() const { return static_cast<Dtype>(get(torch.dtype, this)); }
 
 Sizes Tensor::sizes() const {
   return {get(torch.sizes, this), static_cast<std::size_t>(get(torch.dimensions, this))};
 }
 
+const Index* Tensor::strides() const { return get(torch.strides, this); }
 Index Tensor::numel() const { return get(torch.numel, this); }
 const void* Tensor::address() const { return get(torch.address, this); }
 void* Tensor::mutable_address() const { return get(torch.mutable_address, this); }
 
-bool wants_reduced_precision_convolutions() {
-  constexpr int kOneDnn = 2, kConvolution = 1, kIeee = 1;  // from ATen/Context.h
-  return torch.float32_precision(torch.context(), kOneDnn, kConvolution) > kIeee;
+bool wants_reduced_precision(Float32Work work) {
+  constexpr int kOneDnn = 2, kIeee = 1;  // from ATen/Context.h
+  return torch.float32_precision(torch.context(), kOneDnn, static_cast<int>(work)) > kIeee;
 }
 
 Index threads_for(Index work, Index grain) {

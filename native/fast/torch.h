@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -34,7 +35,21 @@ struct Sizes {
   Index operator[](std::size_t i) const { return data[i]; }
 };
 
-enum class Dtype : std::int8_t { kInt64 = 4, kFloat32 = 6 };
+// The layout of c10::Scalar.
+class Scalar {
+ public:
+  // Nothing if it is not a plain number within the range of floats.
+  std::optional<float> as_float() const;
+
+ private:
+  enum class Tag { kDouble, kInteger } tag_;
+  union alignas(16) {
+    double real;
+    std::int64_t integer;
+  } value_;
+};
+
+enum class Dtype : std::int8_t { kInt64 = 4, kFloat16 = 5, kFloat32 = 6, kBFloat16 = 15 };
 
 // The layout of at::Tensor, which is one counted pointer.
 class Tensor {
@@ -55,11 +70,16 @@ class Tensor {
 
   bool is_defined() const;
 
-  // Whether this is a CPU tensor with elements, and with exactly the strides of a new contiguous
-  // one. Others may count as contiguous too, but can make PyTorch choose a channels-last result.
+  // Whether this is a strided CPU tensor with elements.
+  bool holds(Dtype dtype) const;
+
+  // Whether it also has exactly the strides of a new contiguous one. Others may count as contiguous
+  // too, but can make PyTorch choose a channels-last result.
   bool is_plain(Dtype dtype = Dtype::kFloat32) const;
 
+  Dtype dtype() const;
   Sizes sizes() const;
+  const Index* strides() const;
   Index numel() const;
 
   template <typename Element = float>
@@ -78,8 +98,10 @@ class Tensor {
   void* impl_;
 };
 
-// Whether the program has asked oneDNN for convolutions in bfloat16 or TF32.
-bool wants_reduced_precision_convolutions();
+enum class Float32Work { kConvolution = 1, kProduct = 3 };  // from ATen/Context.h
+
+// Whether the program has asked oneDNN to do it in bfloat16 or TF32.
+bool wants_reduced_precision(Float32Work work);
 
 // How many of PyTorch's threads are worth waking for `work`, of which `grain` pays for one.
 // Inside a parallel region there is only the calling thread.

@@ -18,26 +18,18 @@ std::uint32_t bits(Index first, Index end) { return (1ull << end) - (1ull << fir
 // It has no lanes if the tap falls on padding in all of them.
 Load plan_load(const Window& window, const Run& run, Index tap_row, Index tap_column) {
   const auto& [down, across] = window;
-  const Index y = run.row * down.stride - down.padding + tap_row * down.dilation;
-  const Index row = y >> (down.spread - 1);
-  if (y < 0 || row >= down.input || row * down.spread != y) return {};
+  const Index row = run.row * down.stride - down.padding + tap_row * down.dilation;
+  if (row < 0 || row >= down.input) return {};
 
   const Index x = run.column * across.stride - across.padding + tap_column * across.dilation;
   const Index halve = across.stride - 1;
   const Index first = std::max(run.first_lane, (halve - x) >> halve);
-  const Index end = std::min(run.end_lane, (((across.input - 1) * across.spread - x) >> halve) + 1);
+  const Index end = std::min(run.end_lane, ((across.input - 1 - x) >> halve) + 1);
   if (first >= end) return {};
 
-  Index column = x;
-  std::uint32_t lanes = bits(first, end), source = lanes;
-  if (across.stride == 2) source = bits(2 * first, 2 * end - 1);
-  if (across.spread == 2) {
-    const Index parity = x & 1;  // of the lanes that fall on an element
-    lanes &= 0x5555 << parity;
-    source = bits((first - parity + 1) / 2, (end - parity + 1) / 2);
-    column = (x + parity) / 2;
-  }
-  return {static_cast<std::int32_t>(run.image_offset + row * across.input + column), Mask(lanes),
+  const std::uint32_t lanes = bits(first, end),
+                      source = halve ? bits(2 * first, 2 * end - 1) : lanes;
+  return {static_cast<std::int32_t>(run.image_offset + row * across.input + x), Mask(lanes),
           Mask(source & first_lanes(kLanes)), Mask(source >> kLanes), false};
 }
 

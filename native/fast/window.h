@@ -39,9 +39,6 @@ struct Window {
 inline constexpr Index kMostTaps = 128;
 inline constexpr Index kMostElements = INT32_MAX / 2;  // of a tensor, since offsets have 32 bits
 
-// How far the input moves from one lane to the next.
-enum class Step { kOne, kTwo, kHalf };
-
 // Some lanes of one tap of one vector.
 struct Load {
   std::int32_t offset;  // of what lane 0 would read
@@ -62,11 +59,10 @@ class LoadPlan {
   std::vector<Load> loads_;
 };
 
-// Calls `visit` with the window's Step as a compile-time constant.
+// Calls `visit` with the step from one lane's input to the next, as a compile-time constant.
 void with_step(const Window& window, auto visit) {
-  if (window.across.stride == 2) return visit(std::integral_constant<Step, Step::kTwo>());
-  if (window.across.spread == 2) return visit(std::integral_constant<Step, Step::kHalf>());
-  visit(std::integral_constant<Step, Step::kOne>());
+  if (window.across.stride == 2) return visit(std::integral_constant<int, 2>());
+  visit(std::integral_constant<int, 1>());
 }
 
 // Calls `visit(first, count)` for groups of planes, with the count as a compile-time constant.
@@ -78,18 +74,17 @@ void in_groups(Range planes, auto visit) {
 }
 
 // Zero in the other lanes.
-template <Step step>
+template <int step>
 inline Vec read(const Load& part, const float* plane) {
   const Vec first = load(plane + part.offset, part.first_source);
-  if constexpr (step == Step::kTwo) {
+  if constexpr (step == 2) {
     return even_lanes(first, load(plane + part.offset + kLanes, part.second_source));
   }
-  if constexpr (step == Step::kHalf) return keep(permute(first, kLaneNumbers / 2), part.lanes);
   return first;
 }
 
 // One tap of one vector in each of several planes, with zeros for padding. Moves `next` past it.
-template <Step step, int Planes>
+template <int step, int Planes>
 [[gnu::always_inline]] inline std::array<Vec, Planes> read_tap(const Load*& next,
                                                                const float* plane,
                                                                Index plane_stride) {
@@ -102,25 +97,6 @@ template <Step step, int Planes>
       values[i] = bitwise_or(values[i], read<step>(*next, plane + i * plane_stride));
   }
   return values;
-}
-
-// For kernels that take each plane alone. Shares the planes among threads, and calls
-// `visit(step, count, first, positions, loads)` for each group of them and block of positions.
-void for_each_plane_group(const Window& window, Index planes, auto visit) {
-  constexpr Index kMostLoads = 8192;  // roughly; it keeps the plan in the cache
-  const Index block = kMostLoads / window.taps() * kLanes, size = window.output_size();
-  parallel_ranges(planes, size * window.taps() / 4, [&](Range own) {
-    LoadPlan plan;
-    for (Index begin = 0; begin < size; begin += block) {
-      const Range positions{begin, std::min(begin + block, size)};
-      plan.build(window, positions, 0);
-      with_step(window, [&](auto step) {
-        in_groups(own, [&](Index first, auto count) {
-          visit(step, count, first, positions, plan.loads());
-        });
-      });
-    }
-  });
 }
 
 }  // namespace torchkeel::fast

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <new>
+#include <optional>
 
 namespace torchkeel::fast {
 namespace {
@@ -31,9 +32,10 @@ class HugePage {
 
 }  // namespace
 
-float* workspace() {
-  thread_local HugePage page;
-  return page.data();
+float* workspace(Workspace which) {
+  thread_local std::optional<HugePage> pages[2];
+  std::optional<HugePage>& page = pages[static_cast<int>(which)];
+  return (page ? *page : page.emplace()).data();
 }
 
 Index cached_floats() {

@@ -9,7 +9,10 @@ import torch
 from processes import execute, python
 
 FLAGS = {"AVX2": {"avx2", "fma"}, "AVX512": {"avx512bw", "avx512dq", "avx512vl"}}
-KERNEL_TESTS = [Path(__file__).with_name(f"test_{name}.py") for name in ("products", "images")]
+KERNEL_TESTS = [
+    Path(__file__).with_name(f"test_{name}.py")
+    for name in ("products", "images", "attention", "activations")
+]
 
 
 @pytest.mark.parametrize("instructions", FLAGS)

@@ -146,6 +146,7 @@ def test_double_backward():
 
 def test_autocast_and_the_compilers_tracing_see_pytorchs_operators():
     a, b = torch.randn(2, 90, 90)
-    assert_like_stock(torch.autocast("cpu")(torch.mm), a, b, exact=True)
+    whole = a.round(), b.round()  # whose products add up exactly in any order
+    assert_like_stock(torch.autocast("cpu")(torch.mm), *whole, exact=True)
     compiled = torch.compile(lambda x, y: (x @ y).relu(), backend="aot_eager", fullgraph=True)
     assert_like_stock(compiled, a, b, uses=["product"])

@@ -11,7 +11,8 @@ pytestmark = needs_kernels
 OPERATORS = [
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "matmul", "einsum", "tensordot"),
     *(f"nn.functional.{name}" for name in ("linear", "bilinear", "conv1d", "conv2d", "batch_norm")),
-    *(f"nn.functional.{name}" for name in ("max_pool2d", "scaled_dot_product_attention")),
+    *(f"nn.functional.{name}" for name in ("max_pool2d", "scaled_dot_product_attention", "gelu")),
+    *("constant_pad_nd", "native_batch_norm", "_native_batch_norm_legit", "tanh"),
 ]
 
 

@@ -13,13 +13,10 @@ from torchkeel.cpu import _torch
 from torchkeel.cpu.hook import NEWEST_KNOWN_TORCH
 
 OLDEST_TORCH = (2, 10)  # the first whose stable C interface has a parallel loop
-# On Intel's processors, MKL runs its tuned code for these.
 _PRODUCTS = frozenset({"product", "batched_product", "matrix_vector_product"})
-# Without AVX-512, MKL's large products and oneDNN's convolutions are as fast as ours. Ours win
-# where one side of a product is short, as in generation, attention or a small model's logits.
-_CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
-_SHORT_SIDE = 256
-ANY_SIDE = 1 << 62
+# These compete with MKL and oneDNN, which run their tuned code on Intel's processors.
+_NOT_FOR_INTEL = _PRODUCTS | {"linear", "linear_without_bias", "attention", "tanh"}
+_WATCHED = _PRODUCTS | {"product_of_16_bits", "convolution"}
 
 
 @functools.cache
@@ -51,12 +48,8 @@ def native() -> ModuleType:
 
 def chosen() -> list[str]:
     """The kernels for this processor. Nothing is timed, so every run chooses alike."""
-    left: set[str] = set()
-    if not torch.backends.mkl.is_available() or native().is_intel():
-        left |= _PRODUCTS
-    if not _has_avx512():
-        left |= _CONVOLUTIONS
-    return [name for name in native().names() if name not in left]
+    competes = torch.backends.mkl.is_available() and not native().is_intel()
+    return [name for name in native().names() if competes or name not in _NOT_FOR_INTEL]
 
 
 def set_enabled(enabled: bool) -> None:
@@ -75,15 +68,10 @@ def take_multiply_adds() -> int:
 
 
 def _watched() -> list[str]:
-    return [name for name in chosen() if name in {*_PRODUCTS, "convolution"}]
-
-
-def _has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return [name for name in chosen() if name in _WATCHED]
 
 
 def _switch(names: list[str], switch: Callable[[str], None]) -> None:
-    native().limit_products(ANY_SIDE if _has_avx512() else _SHORT_SIDE)
     try:
         for name in names:
             native().switch_off(name)  # which finds its place
