@@ -8,6 +8,7 @@
 #include "fast/gemm.h"
 #include "fast/packing.h"
 #include "fast/replacement.h"
+#include "fast/work_queue.h"
 #include "fast/workspace.h"
 
 namespace torchkeel::fast {
@@ -173,21 +174,18 @@ bool attend(const Problem<Element, MaskElement>& p, Index sequence, Index head, 
                       p.log_sums.row_stride);
 }
 
-// Causal blocks differ in their work, so each thread takes the next one that is left.
 template <typename Element, typename MaskElement>
 bool attend(const Problem<Element, MaskElement>& p) {
   const Index heads = p.sequences * p.heads;
   const Index threads = threads_for(2 * heads * p.queries * p.keys * p.width, kProductGrain);
   const Index most = std::clamp(heads * p.queries / threads, Index{kPanelWidth}, kMostQueries);
   const Index size = even_block(p.queries, most, kLanes), in_head = ceil_div(p.queries, size);
-  std::atomic<Index> next = 0;
   std::atomic<bool> is_finite = true;
-  parallel(std::min(threads, heads * in_head), [&](Index) {
-    for (Index i; is_finite && (i = next++) < heads * in_head;) {
-      const Index head = i / in_head, first = (in_head - 1 - i % in_head) * size;
-      if (!attend(p, head / p.heads, head % p.heads, {first, std::min(first + size, p.queries)}))
-        is_finite = false;
-    }
+  WorkQueue(heads * in_head, threads).run([&](Index item) {
+    // The last queries come first, since with a causal mask they have the most work.
+    const Index head = item / in_head, first = (in_head - 1 - item % in_head) * size;
+    const Range queries{first, std::min(first + size, p.queries)};
+    if (is_finite && !attend(p, head / p.heads, head % p.heads, queries)) is_finite = false;
   });
   return is_finite;
 }

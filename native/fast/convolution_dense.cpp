@@ -7,6 +7,7 @@
 #include "fast/dots.h"
 #include "fast/gemm.h"
 #include "fast/packing.h"
+#include "fast/work_queue.h"
 #include "fast/workspace.h"
 
 namespace torchkeel::fast {
@@ -109,12 +110,11 @@ bool multiply(const Convolution& c, const float* input, Matrix weight, const flo
   const Index even_parts =
       blocks.count() >= 6 * threads ? 1 : threads / std::gcd(blocks.count(), threads);
   const Index parts = std::min(even_parts, ceil_div(c.outputs, 8 * kTileRows));
-  const Index tasks = std::min(threads, blocks.count() * parts);
-  parallel(tasks, [&](Index task) {
+  WorkQueue queue(blocks.count() * parts, threads);
+  parallel(queue.tasks(), [&](Index task) {
     Packer packer(c.window, input, c.inputs);
     float* packed = workspace();
-    const Range own = share(blocks.count() * parts, tasks, task);
-    for (Index item = own.begin; item < own.end; ++item) {
+    queue.drain(task, [&](Index item) {
       const Index block = item % blocks.count();
       const Range rows = share(c.outputs, parts, item / blocks.count(), kTileRows);
       const Range positions = blocks.positions(block);
@@ -133,7 +133,7 @@ bool multiply(const Convolution& c, const float* input, Matrix weight, const flo
                         weight.at(rows.begin, first * taps), windows,
                         (first ? to.accumulating() : to).at(rows.begin, 0), positions.begin % size);
       }
-    }
+    });
   });
   return are_finite(output, c.outputs, size);
 }

@@ -5,6 +5,7 @@
 
 #include "fast/convolution.h"
 #include "fast/interleave.h"
+#include "fast/work_queue.h"
 #include "fast/workspace.h"
 
 namespace torchkeel::fast {
@@ -242,22 +243,18 @@ bool forward(const Convolution& c, const float* input, const float* weight, cons
     if (bias) table[taps * pitch + column] = bias[channel];
   }
   const Bands bands(c);
-  const Index tasks = bands.tasks();
-  parallel(tasks, [&](Index task) {
-    const Range own = share(bands.count(), tasks, task);
-    for (Index i = own.begin; i < own.end; ++i) {
-      const Band band = bands[i];
-      Vec* source = bands.read(band, input);
-      const float* weights = &table[band.plane % c.inputs];
-      for (const Phase& phase : bands.phases()) {
-        const Grid grid = grid_of(c.window, band, phase, source);
-        if (grid.columns <= 0) continue;
-        kConvolve[even_block(grid.columns, kMostOutputs) - 1][grid.source_step - 1](
-            grid, phase.taps, weights, pitch, load(weights + taps * pitch));
-      }
-      deinterleave(source + band.source.size(), band.target, bands.target_planes(band, output),
-                   band.target_ahead);
+  WorkQueue(bands.count(), bands.tasks()).run([&](Index i) {
+    const Band band = bands[i];
+    Vec* source = bands.read(band, input);
+    const float* weights = &table[band.plane % c.inputs];
+    for (const Phase& phase : bands.phases()) {
+      const Grid grid = grid_of(c.window, band, phase, source);
+      if (grid.columns <= 0) continue;
+      kConvolve[even_block(grid.columns, kMostOutputs) - 1][grid.source_step - 1](
+          grid, phase.taps, weights, pitch, load(weights + taps * pitch));
     }
+    deinterleave(source + band.source.size(), band.target, bands.target_planes(band, output),
+                 band.target_ahead);
   });
   return true;
 }

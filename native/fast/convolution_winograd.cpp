@@ -12,6 +12,7 @@
 #include "fast/gemm.h"
 #include "fast/interleave.h"
 #include "fast/tiles.h"
+#include "fast/work_queue.h"
 #include "fast/workspace.h"
 
 namespace torchkeel::fast {
@@ -235,27 +236,20 @@ Index tiles_in_block(Index channels) {
 // `filters` begins at the first of the output `channels`.
 bool convolve_tiles(const Convolution& c, const float* input, Filters filters, Range channels,
                     Range tiles, const float* bias, float* output, Index deepest) {
-  if (tiles.size() == 0 || channels.size() == 0) return true;
-  const Index block =
-      even_block(tiles.size(), tiles_in_block(std::max(c.inputs, channels.size())), kTileRows);
   const Index depth = even_block(c.inputs, deepest);
-  const Values inputs(workspace(), block, c.inputs);
-  const Values sums(workspace(Workspace::kOuter), block, channels.size());
-  for (Index first = tiles.begin; first < tiles.end; first += block) {
-    const Range some{first, std::min(first + block, tiles.end)};
-    read_tiles<4>(c, input, {0, c.inputs}, some, inputs);
-    for (Index value = 0; value < kValues; ++value) {
-      for (Index k = 0; k < c.inputs; k += depth) {
-        multiply_panels(
-            {some.size(), round_up(channels.size(), kLanes), std::min(depth, c.inputs - k)},
-            {inputs.at(value, 0, k), inputs.row_stride, 1},
-            {filters.at(value, k, 0), kPanelWidth, filters.panel_stride},
-            {sums.at(value), sums.row_stride, 1, k ? 1.0f : 0.0f});
-      }
+  const Values inputs(workspace(), tiles.size(), c.inputs);
+  const Values sums(workspace(Workspace::kOuter), tiles.size(), channels.size());
+  read_tiles<4>(c, input, {0, c.inputs}, tiles, inputs);
+  for (Index value = 0; value < kValues; ++value) {
+    for (Index k = 0; k < c.inputs; k += depth) {
+      multiply_panels(
+          {tiles.size(), round_up(channels.size(), kLanes), std::min(depth, c.inputs - k)},
+          {inputs.at(value, 0, k), inputs.row_stride, 1},
+          {filters.at(value, k, 0), kPanelWidth, filters.panel_stride},
+          {sums.at(value), sums.row_stride, 1, k ? 1.0f : 0.0f});
     }
-    if (!write_tiles(c, sums, channels, some, bias, output)) return false;
   }
-  return true;
+  return write_tiles(c, sums, channels, tiles, bias, output);
 }
 
 Index threads_for(const Convolution& c) {
@@ -274,21 +268,25 @@ bool convolve(const Convolution& c, const float* input, Weights weights, const f
   const Index width = even_block(c.outputs, widest, kPanelWidth);
   const Tensor space = Tensor::empty({kValues * Filters(nullptr, c.inputs, width).stride});
   const Filters filters(space.mutable_data(), c.inputs, width);
-  // With too few tiles for all threads, the output channels are shared too.
   const Index threads = threads_for(c), tiles = tile_count(c);
-  const Index bands = std::min(threads, ceil_div(tiles, 4 * kTileRows)), parts = threads / bands;
+  const Index fewest = ceil_div(tiles, tiles_in_block(std::max(c.inputs, width)));
+  const Index blocks =
+      std::max(fewest, std::min(round_up(fewest, threads), tiles / (4 * kTileRows)));
+  // With too few blocks for all threads, the output channels are shared too.
+  const Index parts = ceil_div(threads, blocks);
   std::atomic<bool> is_finite = true;
   for (Index first = 0; first < c.outputs && is_finite; first += width) {
     const Range outputs{first, std::min(first + width, c.outputs)};
     parallel(threads, [&](Index task) {
       transform_weights(weights, share(c.inputs, threads, task), outputs, filters);
     });
-    parallel(bands * parts, [&](Index task) {
-      const Range own = share(outputs.size(), parts, task % parts, kPanelWidth);
+    WorkQueue(blocks * parts, threads).run([&](Index item) {
+      const Range own = share(outputs.size(), parts, item % parts, kPanelWidth);
       Filters own_filters = filters;
       own_filters.data = filters.at(0, 0, own.begin);
-      if (!convolve_tiles(c, input, own_filters, {first + own.begin, first + own.end},
-                          share(tiles, bands, task / parts), bias, output, deepest)) {
+      if (own.size() > 0 &&
+          !convolve_tiles(c, input, own_filters, {first + own.begin, first + own.end},
+                          share(tiles, blocks, item / parts, kTileRows), bias, output, deepest)) {
         is_finite = false;
       }
     });
