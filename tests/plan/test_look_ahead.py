@@ -372,6 +372,20 @@ def test_a_retry_that_fetches_ahead_and_a_late_optional_import_lose_nothing(tmp_
     assert (result.json["verdict"], result.json["recovered_batch_shape"]) == ("fits", [2, 500])
 
 
+def test_an_imported_module_that_swallows_its_work_is_a_doubt(tmp_path):
+    (tmp_path / "teacher.py").write_text(
+        "import torch\ntry:\n    open('missing.pt')\n"
+        "    weights = torch.empty(1 << 40, device='cuda')\nexcept OSError:\n    weights = None\n"
+    )
+    source = """
+        for step in range(100):
+            train()
+            import teacher
+        """
+    result = planned(tmp_path, source)
+    assert (result.json["verdict"], result.sites) == ("cannot_tell", [("never_ran", 3)])
+
+
 def test_what_can_be_neither_run_nor_bounded_is_a_doubt_with_its_place(tmp_path):
     source = """
         def evaluate():

@@ -61,7 +61,10 @@ class Branches:
     def note_error(self, error: BaseException, frame: FrameType) -> None:
         if not isinstance(error, Exception) or type(error).__name__ in _ORDINARY_ERRORS:
             return
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__":
+        is_imported = (
+            frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") != "__main__"
+        )
+        if is_imported and isinstance(error, ImportError):
             return  # a module that is being imported tries what is installed
         source = source_of(frame.f_code.co_filename)
         for node in source.enclosing(frame.f_lineno):
