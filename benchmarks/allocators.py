@@ -1,4 +1,4 @@
-"""Compares torchkeel with stock PyTorch, preloaded allocators and torch.compile.
+"""Compares torchkeel with stock PyTorch, preloaded allocators, torch.compile and other runtimes.
 
 The contestants are alive together and take single steps in turn, in a random order, so that a slow
 spell of the machine hits all alike. Each round starts fresh processes.
@@ -20,7 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from contestants import CONTESTANTS, HERE, PEERS, RUN, installed
+from contestants import CONTESTANTS, HERE, PEERS, RUN, RUNTIMES, installed
 from torchkeel.base.files import write_json
 from workloads import MODELS, WORKLOADS
 
@@ -52,6 +52,7 @@ class Runner(subprocess.Popen[bytes]):
 
 
 def take_turns(names: list[str], workload: str, seconds: float, steps: Steps) -> None:
+    names = [name for name in names if CONTESTANTS[name].serves in workload]
     with contextlib.ExitStack() as stack:
         # Each round compiles from nothing.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
@@ -106,14 +107,40 @@ def mean_rows(
     return [["geometric mean of the models", "", *means]]
 
 
+def spread(ratios: list[float]) -> str:
+    return "{1:.2f} ({0:.2f}-{2:.2f})".format(*statistics.quantiles(ratios, method="inclusive"))
+
+
+def print_lead(results: Results, own: str, title: str, rivals: list[str]) -> None:
+    """Over the rival that is the fastest on each workload."""
+    rows, leads = [], []
+    for workload, steps in results.items():
+        if present := [name for name in rivals if name in steps]:
+            best = min(present, key=lambda name: speed(steps, own, name))
+            times = [
+                f"{median(steps[name], 'seconds') * 1000:.0f} ms" if name in steps else ""
+                for name in (own, *rivals)
+            ]
+            rows.append([workload, *times, spread(speeds(steps, own, best))])
+            leads.append(speed(steps, own, best))
+    if rows:
+        mean = [
+            "geometric mean",
+            "",
+            *[""] * len(rivals),
+            f"**{statistics.geometric_mean(leads):.2f}**",
+        ]
+        print_rows(
+            f"{own} against {title}", [own, *rivals, "speed, as a ratio to the best"], [*rows, mean]
+        )
+
+
 def print_speed(results: Results, names: list[str]) -> None:
     baseline, *others = names
     rows = []
     for workload, steps in results.items():
         rows.append([workload, f"{median(steps[baseline], 'seconds') * 1000:.0f} ms"])
-        for name in others:
-            quartiles = statistics.quantiles(speeds(steps, name, baseline), method="inclusive")
-            rows[-1].append("{1:.2f} ({0:.2f}-{2:.2f})".format(*quartiles))
+        rows[-1] += [spread(speeds(steps, name, baseline)) for name in others]
     title = f"Speed, as a ratio to {baseline}: median (quartiles)"
     print_rows(title, names, rows + mean_rows(results, speed, names))
 
@@ -208,7 +235,7 @@ def main() -> None:
         "--contestants",
         nargs="+",
         choices=CONTESTANTS,
-        default=["stock", "torchkeel", "fast", "compile", *list(PEERS)[1:]],
+        default=["stock", "torchkeel", "fast", "compile", *list(PEERS)[1:], *RUNTIMES, "llama.cpp"],
         help="the first is the baseline",
     )
     parser.add_argument("--no-huge-pages", action="store_true")
@@ -225,6 +252,11 @@ def main() -> None:
     if arguments.json:
         write_json(arguments.json, {"workloads": results})
 
+    if "fast" in names:
+        print_lead(results, "fast", "ONNX Runtime and OpenVINO", list(RUNTIMES))
+        print_lead(results, "fast", "llama.cpp", ["llama.cpp"])
+        print_lead(results, "fast", "the allocators", [name for name in names if name in PEERS])
+    names = [name for name in names if not CONTESTANTS[name].serves]
     print_speed(results, names)
     print_size(results, names)
     print_results(results, names)

@@ -1,9 +1,11 @@
 """The ways to run a PyTorch program that the benchmarks compare."""
 
 import os
+import shutil
 import subprocess
 import sys
 from ctypes.util import find_library
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,16 @@ class Contestant(NamedTuple):
     settings: tuple[tuple[str, str], ...] = ()
     preload: str | None = None
     options: tuple[str, ...] = ()  # of workloads.py
+    serves: str = ""  # a part of the names of the workloads that it can run
+    packages: tuple[str, ...] = ()
+    program: str | None = None
+
+    def is_installed(self) -> bool:
+        return (
+            (not self.preload or bool(self.library()))
+            and (not self.program or bool(shutil.which(self.program)))
+            and all(map(find_spec, self.packages))
+        )
 
     def library(self) -> str | None:
         return built_floor() if self.preload == "floor" else find_library(str(self.preload))
@@ -46,8 +58,19 @@ PEERS = {
     "mimalloc": Contestant(settings=TUNED_MIMALLOC, preload="mimalloc"),
     "jemalloc": Contestant(settings=(("MALLOC_CONF", TUNED_JEMALLOC),), preload="jemalloc"),
 }
+RUNTIMES = {
+    name: Contestant(options=(f"--{name}",), serves="inference", packages=(name, "onnxscript"))
+    for name in ("onnxruntime", "openvino")
+}
 CONTESTANTS = {
     **PEERS,
+    **RUNTIMES,
+    "llama.cpp": Contestant(
+        options=("--llama.cpp",),
+        serves="float16",
+        packages=("gguf",),
+        program="llama-batched-bench",
+    ),
     "torchkeel": Contestant(PATIENT_RUN),
     "fast": Contestant((*PATIENT_RUN, "--fast")),
     "compile": Contestant(options=("--compile",)),
@@ -67,7 +90,7 @@ def built_floor() -> str:
 
 
 def installed(names: list[str]) -> list[str]:
-    missing = [n for n in names if CONTESTANTS[n].preload and not CONTESTANTS[n].library()]
+    missing = [n for n in names if not CONTESTANTS[n].is_installed()]
     for name in missing:
         print(f"Leaving out {name}, which is not installed.", file=sys.stderr)
     return [name for name in names if name not in missing]

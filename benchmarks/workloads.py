@@ -1,7 +1,8 @@
 """The benchmark's workloads. Their models have random weights, so nothing is downloaded.
 
 `python workloads.py NAME` takes a step for each line of its input, and prints its figures as JSON.
-With `--compile`, the model goes through torch.compile.
+With `--compile`, the model goes through torch.compile. `--onnxruntime`, `--openvino` and
+`--llama.cpp` run it in one of those.
 """
 
 import hashlib
@@ -18,9 +19,11 @@ from typing import Any
 import torch
 from torch import nn
 
+import runtimes
 from networks import GraphNetwork, Recommender, Tagger, UNet
 
-Step = Callable[[], torch.Tensor]  # which returns its result, or its loss
+# It returns its result or its loss. A step in another process returns its own count of seconds.
+Step = Callable[[], torch.Tensor | float]
 
 SAMPLED_VALUES = 256
 
@@ -31,12 +34,14 @@ def prepared(model: Any) -> Any:
 
 def inference(model: Any, *batches: torch.Tensor) -> Step:
     model = prepared(model.eval())
+    run = torch.inference_mode()(lambda batch: model(batch).last_hidden_state)
+    for option in runtimes.RUNTIMES.keys() & sys.argv:
+        run = runtimes.RUNTIMES[option](model, batches)
 
-    @torch.inference_mode()
     def step() -> torch.Tensor:
         for batch in batches[:-1]:
-            model(batch)
-        return model(batches[-1]).last_hidden_state
+            run(batch)
+        return run(batches[-1])
 
     return step
 
@@ -57,6 +62,14 @@ def resnet50_inference() -> Step:
     from transformers import ResNetConfig, ResNetModel
 
     return inference(ResNetModel(ResNetConfig()), torch.randn(16, 3, 224, 224))
+
+
+def mobilenetv2_inference() -> Step:
+    from transformers import MobileNetV2Config, MobileNetV2Model
+
+    # With its own small weights and no training, the activations would vanish.
+    config = MobileNetV2Config(initializer_range=0.1)
+    return inference(MobileNetV2Model(config), torch.randn(16, 3, 224, 224))
 
 
 def bert_ragged_inference() -> Step:
@@ -131,6 +144,32 @@ def gpt2_generation() -> Step:
     return lambda: model.generate(prompt, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)
 
 
+def llama_generation(dtype: torch.dtype, sequences: int, length: int = 16) -> Step:
+    """A model of half a billion weights continues each prompt by 16 tokens."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=151_936, tie_word_embeddings=True, **sizes, **heads)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    fill_quickly(model)
+    prompts = torch.randint(3, 150_000, (sequences, length))
+    if "--llama.cpp" in sys.argv:
+        return runtimes.llama_cpp(model, prompts, 16)
+    return lambda: model.generate(prompts, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)
+
+
+def fill_quickly(model: Any) -> None:
+    """Drawing every weight would take far longer than the steps, so they repeat a sample."""
+    model.to_empty(device="cpu").tie_weights()
+    sample = torch.randn(1_000_003) / 50
+    for weight in model.parameters():
+        for part in weight.detach().view(-1).split(len(sample)):
+            part.copy_(sample[: len(part)] if weight.dim() > 1 else torch.ones(()))
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+
+
 def elementwise_64mib() -> Step:
     x = torch.randn(2**24)
     return lambda: ((x * 2 + 1).relu() - x).abs()
@@ -167,7 +206,12 @@ MODELS: dict[str, Callable[[], Step]] = {
 }
 WORKLOADS: dict[str, Callable[[], Step]] = {
     **MODELS,
+    "mobilenetv2-inference": mobilenetv2_inference,
     "gpt2-generation": gpt2_generation,
+    "bfloat16-generation-1": lambda: llama_generation(torch.bfloat16, 1),
+    "bfloat16-generation-4": lambda: llama_generation(torch.bfloat16, 4),
+    "bfloat16-generation-16": lambda: llama_generation(torch.bfloat16, 16),
+    "float16-generation-1": lambda: llama_generation(torch.float16, 1, length=128),
     "elementwise-64mib": elementwise_64mib,
     "small-ops-1-thread": lambda: small_operations(1),
     "small-ops-4-threads": lambda: small_operations(4),
@@ -179,6 +223,8 @@ def measure(step: Step) -> dict[str, Any]:
     started = time.perf_counter()
     result = step()
     seconds = time.perf_counter() - started
+    if isinstance(result, float):
+        return {"seconds": result}
     # Not ru_maxrss, which starts from the size of the parent.
     peak_kib = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     figures = {
