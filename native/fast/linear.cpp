@@ -31,7 +31,9 @@ bool apply(const Tensor& input, const Tensor& weight, const Tensor* bias, const 
       !(bias->is_plain(dtype) && bias->sizes().count == 1 && bias->numel() == shape.columns)) {
     return false;
   }
-  if (kIs16Bit ? shape.rows > kFewRows : wants_reduced_precision(Float32Work::kProduct)) {
+  // Weights that lie the other way are widened into panels, which keeps up with fewer rows.
+  const Index most_rows = b->row_stride == 1 ? kFewRows : 4;
+  if (kIs16Bit ? shape.rows > most_rows : wants_reduced_precision(Float32Work::kProduct)) {
     return false;
   }
   // `out` may be the bias itself, which PyTorch reads before it writes.

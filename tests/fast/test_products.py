@@ -130,7 +130,7 @@ def test_addmm_in_16_bits(dtype, rows, depth, columns, left, right, factors):
     ],
 )
 def test_16_bit_sums_are_kept_in_float32_and_rounded_once(dtype, right, rows, depth, columns):
-    """Floats add these whole numbers exactly. In 16 bits, a sum would stop growing at 256 or 2048."""
+    """Floats add these whole numbers exactly. A 16-bit sum would stall at 256 or 2048."""
     a, b = torch.randint(2, (rows, depth)).float(), torch.randint(3, (depth, columns)).float()
     bias = torch.randint(9, (columns,)).float()
     expected = torch.addmm(bias, a, b).to(dtype)
