@@ -169,7 +169,9 @@ bool weight_gradient(const Convolution& c, const float* gradient, const float* i
   constexpr Index kGradientRows = 24;
   const Index taps = c.window.taps(), depth = c.inputs * taps, threads = threads_for(c);
   const bool transposes = c.outputs >= 4 * kLanes && depth >= kPanelWidth;
-  const Index widest = transposes ? kGradientDepth : 48 * kLanes;
+  // oneDNN sums each image apart, which for small ones is shorter still.
+  const Index deepest = kGradientDepth / (c.window.output_size() < kGradientDepth ? 2 : 1);
+  const Index widest = transposes ? deepest : 48 * kLanes;
   const Layout layout{odd_lines(widest), kPanelWidth};
   const ColumnBlocks blocks(c, widest);
   // Threads share the input channels. With too few of those, each sums over its own positions.

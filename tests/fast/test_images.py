@@ -72,6 +72,14 @@ def test_the_convolutions_of_real_networks(shape, weight, stride):
     assert_like_stock(with_gradients(convolve), *inputs, uses=uses)
 
 
+@pytest.mark.parametrize("shape", [(2, 130, 9, 7), (16, 16, 4, 4), (8, 64, 4, 4)])
+def test_the_weights_gradient_over_small_images(shape):
+    """oneDNN's sums are shortest here, so its error is least."""
+    inputs = torch.randn(shape), torch.randn(260, shape[1], 1, 1)
+    with threads(7):
+        assert_like_stock(with_gradients(functional.conv2d), *inputs, uses=["convolution_backward"])
+
+
 @settings(max_examples=30)
 @given(
     st.tuples(
