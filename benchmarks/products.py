@@ -5,6 +5,7 @@ The weights are far larger than the caches, as in generation.
 
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -15,18 +16,18 @@ CASES = [(torch.bfloat16, rows) for rows in (1, 4, 16)]
 CASES += [(torch.float16, 1), (torch.float16, 128), (torch.float32, 128)]
 
 
-def seconds(call, fast):
+def seconds(call: Callable[[], object], fast: bool) -> float:
     torchkeel.install(fast=fast)
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
 
 
-def row(dtype, rows):
+def row(dtype: torch.dtype, rows: int) -> list[str]:
     weight, x = torch.randn(HIDDEN, WIDTH).to(dtype), torch.randn(rows, WIDTH).to(dtype)
     weights = [weight.clone() for _ in range(LAYERS)]
 
-    def layers():
+    def layers() -> None:
         for each in weights:
             torch.nn.functional.linear(x, each)
 
@@ -36,7 +37,7 @@ def row(dtype, rows):
     return [f"{LAYERS * amount / each / 1e9:.0f}" for amount in amounts for each in times]
 
 
-def main():
+def main() -> None:
     data = torch.ones(1 << 27)
     fastest = min(seconds(data.sum, False) for _ in range(ROUNDS))
     print(f"A plain sum reads {data.nbytes / fastest / 1e9:.0f} GB/s.\n")

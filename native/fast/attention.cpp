@@ -198,9 +198,8 @@ struct Call {
   std::optional<double> scale;
 };
 
-bool has_sizes(const Tensor& tensor, Dtype dtype, std::initializer_list<Index> expected) {
-  return tensor.holds(dtype) && std::equal(expected.begin(), expected.end(), tensor.sizes().data,
-                                           tensor.sizes().data + tensor.sizes().count);
+bool is_like(const Tensor& tensor, Dtype dtype, std::initializer_list<Index> sizes) {
+  return tensor.holds(dtype) && tensor.has_sizes(sizes);
 }
 
 // A mask has two or four dimensions, and all but the last may be broadcast.
@@ -227,10 +226,10 @@ bool serve(const Call& call) {
   const Index width = query.sizes()[3], key_heads = key.sizes()[1], keys = key.sizes()[2];
   // With fewer queries, as in generation, most lanes would be empty.
   if (queries < kLanes || width > kBlockDepth ||
-      !has_sizes(key, dtype, {sequences, key_heads, keys, width}) ||
-      !has_sizes(value, dtype, {sequences, key_heads, keys, width}) || heads % key_heads != 0 ||
-      !has_sizes(output, dtype, {sequences, queries, heads, width}) ||
-      !has_sizes(log_sums, Dtype::kFloat32, {sequences, queries, heads})) {
+      !is_like(key, dtype, {sequences, key_heads, keys, width}) ||
+      !is_like(value, dtype, {sequences, key_heads, keys, width}) || heads % key_heads != 0 ||
+      !is_like(output, dtype, {sequences, queries, heads, width}) ||
+      !is_like(log_sums, Dtype::kFloat32, {sequences, queries, heads})) {
     return false;
   }
   for (const Tensor* each : {&query, &key, &value, &output}) {
@@ -259,9 +258,7 @@ bool serve(const Call& call) {
 void flash_attention(const Tensor& output, const Tensor& log_sums, const Tensor& query,
                      const Tensor& key, const Tensor& value, double dropout, bool is_causal,
                      std::optional<Tensor>& mask, std::optional<double> scale) {
-  const Call call{output,    log_sums, query,
-                  key,       value,    mask && mask->is_defined() ? &*mask : nullptr,
-                  is_causal, scale};
+  const Call call{output, log_sums, query, key, value, given(mask), is_causal, scale};
   const auto serve_as = [&]<typename Element>(Element) {
     if (call.mask && call.mask->holds(Dtype::kFloat32)) return serve<Element, float>(call);
     return (!call.mask || call.mask->holds(query.dtype())) && serve<Element, Element>(call);

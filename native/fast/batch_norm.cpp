@@ -22,11 +22,10 @@ bool has_planes(const Tensor& input) {
 bool are_per_channel(const Channels& channels, std::initializer_list<const Tensor*> tensors) {
   return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor* tensor) {
     return !tensor || !tensor->is_defined() ||
-           (tensor->is_plain() && tensor->sizes().count == 1 && tensor->numel() == channels.count);
+           (tensor->is_plain() && tensor->has_sizes({channels.count}));
   });
 }
 
-const Tensor* given(const Optional& tensor) { return tensor ? &*tensor : nullptr; }
 const float* readable(const Tensor* tensor) {
   return tensor && tensor->is_defined() ? tensor->data() : nullptr;
 }
@@ -41,8 +40,7 @@ struct Moments {
 // The second pass also corrects the first one's rounding.
 Moments moments_of(const Channels& channels, const float* x, Index channel) {
   const double count = channels.elements();
-  const auto centre = static_cast<float>(
-      channels.sum(channel, [=](Index i, Mask mask) { return load(x + i, mask); }) / count);
+  const auto centre = static_cast<float>(channels.sum(x, channel) / count);
   const auto [excess, squares] = channels.sums<2>(channel, [=](Index i, Mask mask) {
     const Vec deviation = load(x + i, mask) - centre;
     return std::array{deviation, deviation * deviation};

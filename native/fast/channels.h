@@ -60,8 +60,9 @@ struct Channels {
     return result;
   }
 
-  double sum(Index channel, auto term) const {
-    return sums<1>(channel, [=](Index i, Mask mask) { return std::array{term(i, mask)}; })[0];
+  double sum(const float* data, Index channel) const {
+    return sums<1>(channel,
+                   [=](Index i, Mask mask) { return std::array{load(data + i, mask)}; })[0];
   }
 };
 

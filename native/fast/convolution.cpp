@@ -61,14 +61,12 @@ Index work_of(const Convolution& c, const Tensor& weight) {
 Tensor convolve(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
                 Sizes padding, Sizes stride, Sizes dilation, Index groups) {
   const auto c = describe(input, weight, {padding, stride, dilation, groups});
-  const bool has_bias = bias && bias->is_defined();
-  if (c &&
-      (!has_bias ||
-       (bias->is_plain() && bias->sizes().count == 1 && bias->numel() == c->outputs)) &&
+  const Tensor* biases = given(bias);
+  if (c && (!biases || (biases->is_plain() && biases->has_sizes({c->outputs}))) &&
       convolution.accepts(work_of(*c, weight))) {
     Tensor output =
         Tensor::empty({c->images, c->outputs, c->window.down.output, c->window.across.output});
-    if (c->method->forward(*c, input.data(), weight.data(), has_bias ? bias->data() : nullptr,
+    if (c->method->forward(*c, input.data(), weight.data(), biases ? biases->data() : nullptr,
                            output.mutable_data())) {
       return output;
     }
@@ -80,17 +78,14 @@ Tensor bias_gradient(const Tensor& gradient) {
   const Channels channels(gradient);
   Tensor result = Tensor::empty({channels.count});
   channels.for_each([&, from = gradient.data(), to = result.mutable_data()](Index channel) {
-    to[channel] = static_cast<float>(
-        channels.sum(channel, [=](Index i, Mask mask) { return load(from + i, mask); }));
+    to[channel] = static_cast<float>(channels.sum(from, channel));
   });
   return result;
 }
 
 bool is_gradient_of(const Convolution& c, const Tensor& gradient) {
-  const Index expected[] = {c.images, c.outputs, c.window.down.output, c.window.across.output};
-  const Sizes sizes = gradient.sizes();
   return gradient.is_plain() &&
-         std::equal(expected, expected + 4, sizes.data, sizes.data + sizes.count);
+         gradient.has_sizes({c.images, c.outputs, c.window.down.output, c.window.across.output});
 }
 
 // The gradients of the input, the weight and the bias, where they are wanted.

@@ -13,9 +13,9 @@ inline constexpr Index kDotDepth = 128 * kLanes;
 // a * b, by dot products: the rows of `a` and the columns of `b` are contiguous. `output` has no
 // images or row bias, and the depth is at most kDotDepth. `a` has floats, or pairs as `b` does.
 //
-// If `stream` is not null, as many bytes as `b` has are prefetched from there on.
+// If `ahead` is not null, as many bytes as `b` has are prefetched from there on.
 template <typename Left, typename Right>
 void multiply_dots(Shape shape, MatrixOf<Left> a, MatrixOf<Right> b, const Output& output,
-                   const void* stream = nullptr);
+                   const void* ahead = nullptr);
 
 }  // namespace torchkeel::fast

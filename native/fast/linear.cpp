@@ -27,8 +27,7 @@ bool apply(const Tensor& input, const Tensor& weight, const Tensor* bias, const 
   const auto a = matrix_of<Element>(input, dtype), b = matrix_of<Element>(weight, dtype);
   if (!a || !b || !result.is_plain(dtype)) return false;
   const Shape shape{result.sizes()[0], result.sizes()[1], input.sizes()[1]};
-  if (bias &&
-      !(bias->is_plain(dtype) && bias->sizes().count == 1 && bias->numel() == shape.columns)) {
+  if (bias && !(bias->is_plain(dtype) && bias->has_sizes({shape.columns}))) {
     return false;
   }
   // Weights that lie the other way are widened into panels, which keeps up with fewer rows.

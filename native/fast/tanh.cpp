@@ -1,5 +1,4 @@
-// tanh, and the GELU that is made of it. MKL's takes a slow path on AMD, and so does PyTorch's GELU
-// on every processor.
+// tanh, and the GELU that is made of it. MKL's tanh is slow on AMD, and so is PyTorch's GELU.
 #include <numbers>
 #include <string_view>
 

@@ -31,8 +31,8 @@ template <int Rows, int Vectors>
   const auto read = [last](const float* from, int j) {
     return j < Vectors - 1 ? load(from + j * kLanes) : load(from + j * kLanes, last);
   };
-  const auto add_to = [&, stride = c.row_stride,
-                       alpha = broadcast(c.alpha)](auto before) __attribute__((always_inline)) {
+  const auto store_added_to = [&, stride = c.row_stride, alpha = broadcast(c.alpha)](
+                                  auto before) __attribute__((always_inline)) {
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
@@ -44,13 +44,13 @@ template <int Rows, int Vectors>
     }
   };
   if (const float beta = c.beta; beta != 0) {
-    add_to([&](const float* row, int, int j) { return read(row, j) * beta; });
+    store_added_to([&](const float* row, int, int j) { return read(row, j) * beta; });
   } else if (const float* bias = c.column_bias) {
-    add_to([&](const float*, int, int j) { return read(bias + column, j); });
+    store_added_to([&](const float*, int, int j) { return read(bias + column, j); });
   } else if (const float* bias = c.row_bias) {
-    add_to([&](const float*, int i, int) { return broadcast(bias[first_row + i]); });
+    store_added_to([&](const float*, int i, int) { return broadcast(bias[first_row + i]); });
   } else {
-    add_to([](const float*, int, int) { return Vec{}; });
+    store_added_to([](const float*, int, int) { return Vec{}; });
   }
 }
 

@@ -116,6 +116,11 @@ bool Tensor::is_plain(Dtype dtype) const {
   return true;
 }
 
+bool Tensor::has_sizes(std::initializer_list<Index> expected) const {
+  const Sizes shape = sizes();
+  return std::equal(expected.begin(), expected.end(), shape.data, shape.data + shape.count);
+}
+
 Dtype Tensor::dtype() const { return static_cast<Dtype>(get(torch.dtype, this)); }
 
 Sizes Tensor::sizes() const {

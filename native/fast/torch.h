@@ -77,6 +77,8 @@ class Tensor {
   // too, but can make PyTorch choose a channels-last result.
   bool is_plain(Dtype dtype = Dtype::kFloat32) const;
 
+  bool has_sizes(std::initializer_list<Index> expected) const;
+
   Dtype dtype() const;
   Sizes sizes() const;
   const Index* strides() const;
@@ -97,6 +99,11 @@ class Tensor {
 
   void* impl_;
 };
+
+// An optional argument, or null. PyTorch may also pass an undefined tensor for one that is absent.
+inline const Tensor* given(const std::optional<Tensor>& tensor) {
+  return tensor && tensor->is_defined() ? &*tensor : nullptr;
+}
 
 enum class Float32Work { kConvolution = 1, kProduct = 3 };  // from ATen/Context.h
 

@@ -22,11 +22,6 @@ MASKS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def heads(length, count=4, width=64, dtype=torch.float32):
     return torch.randn(2, length, count, width).to(dtype).transpose(1, 2)
 

@@ -19,11 +19,6 @@ def pairs(low, high):
     return each.map(lambda n: (n, n)) | st.tuples(each, each)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @settings(max_examples=60)
 @given(
     st.tuples(st.integers(0, 5), st.sampled_from([1, 3, 8, 17, 70]), sides, sides),

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from against_stock import assert_like_stock, fast, needs_kernels
+from against_stock import threads as with_threads
 from mock_host import MockHost
 from processes import torchkeel as command
 from torchkeel.cpu import limits
@@ -52,15 +53,14 @@ def test_a_forked_child_can_multiply(tmp_path):
 
 @pytest.fixture
 def quota_of_one_core(tmp_path, monkeypatch):
-    host, before = MockHost(tmp_path), torch.get_num_threads()
+    host = MockHost(tmp_path)
     host.join(2, "/")
     host.write("sys/fs/cgroup/cpu.max", "150000 100000")
     monkeypatch.setattr(limits, "ROOT", tmp_path)
     monkeypatch.setattr(threads, "_could_be_default", lambda count: count == 4)
     monkeypatch.setattr(threads.os, "environ", {})
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
+    with with_threads(4):
+        yield
 
 
 @pytest.mark.usefixtures("quota_of_one_core")

@@ -30,11 +30,6 @@ def matrix(layout, *shape, dtype=torch.float32):
     }[layout]()
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @settings(max_examples=200)
 @given(
     sizes, sizes, sizes, layouts, layouts, st.sampled_from([(1, 1), (-0.5, 0), (2, 0.3), (0, 1)])
