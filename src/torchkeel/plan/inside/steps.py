@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchkeel.base import patching
+from torchkeel.base.shutdown import wait_for_idle_threads
 from torchkeel.snapshots.model import Frame
 from torchkeel.virtual_gpu.seam import is_on_card
 from torchkeel.virtual_gpu.state.stacks import current_lines
@@ -53,7 +54,13 @@ class Steps:
         @patching.wrap("torch.autograd:_engine_run_backward")
         def backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
             uses_card = any(type(each) is torch.Tensor and is_on_card(each) for each in outputs)
-            gradients = original(outputs, *args, **kwargs)
+            try:
+                gradients = original(outputs, *args, **kwargs)
+            except torch.OutOfMemoryError:
+                # Autograd's thread still holds the graph, and a retry would race it for the GIL.
+                if not is_in_backward():
+                    wait_for_idle_threads("pt_autograd_")
+                raise
             if uses_card and not (is_in_backward() or torch.compiler.is_compiling()):
                 self.on_backward()
                 if not self.has_optimizer:
